@@ -1,0 +1,259 @@
+"""The values of one LLM call: what is asked, what comes back, and the record of how."""
+
+from __future__ import annotations
+
+import copy
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+import orjson
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What a backend is asked. It is the backend's own copy."""
+
+    model: str
+    """The name after the backend's prefix."""
+    messages: list[Message]
+    """For a raw text prompt, one user message with that text."""
+    options: dict[str, Any]
+    """OpenAI's options and any unknown ones; none is null."""
+    prompt: str | list[int] | None = None
+    """Set by `generate`: to be continued as it is, with no chat template."""
+    draw: str | None = None
+    """Which sample of a sampled request this is."""
+
+
+class Tier(enum.StrEnum):
+    PREFIX_KV = "prefix_kv"
+    GDN_STATE = "gdn_state"
+    MEMO = "memo"
+    SEMANTIC = "semantic"
+
+
+class Reason(enum.StrEnum):
+    """Why a tier did or did not save work."""
+
+    HIT = "hit"
+    FIRST_SEEN = "first_seen"
+    EVICTED = "evicted"
+    EXPIRED = "expired"
+    DAMAGED = "damaged"
+    SAMPLED = "sampled"
+    POLICY = "policy"
+    NO_CHECKPOINT = "no_checkpoint"
+    REJECTED = "rejected"
+    VETO = "veto"
+    NO_CONSENSUS = "no_consensus"
+    SHADOW = "shadow"
+    MODEL_CHANGED = "model_changed"
+    UNAVAILABLE = "unavailable"
+    NOT_APPLICABLE = "not_applicable"
+    NOT_NEEDED = "not_needed"
+
+
+_MEANINGS = {
+    Reason.HIT: "hit",
+    Reason.FIRST_SEEN: "miss: first seen",
+    Reason.EVICTED: "miss: evicted to keep within the budget",
+    Reason.EXPIRED: "miss: expired",
+    Reason.DAMAGED: "miss: the stored entry was damaged",
+    Reason.SAMPLED: "miss: sampled; pass a seed or a draw, or open with sampled='replay'",
+    Reason.POLICY: "miss: not used, by policy",
+    Reason.NO_CHECKPOINT: "miss: no checkpoint where the cached prefix ends",
+    Reason.REJECTED: "miss: accept refused the stored reply",
+    Reason.VETO: "miss: the verifier's veto",
+    Reason.NO_CONSENSUS: "miss: its neighbours do not agree surely enough",
+    Reason.SHADOW: "would have served, but runs in shadow mode",
+    Reason.MODEL_CHANGED: "miss: the model changed",
+    Reason.UNAVAILABLE: "miss: the tier failed",
+    Reason.NOT_APPLICABLE: "does not apply",
+    Reason.NOT_NEEDED: "not needed: a stored reply served",
+}
+
+
+class TierLookup(NamedTuple):
+    tier: Tier
+    reason: Reason
+    detail: str = ""
+
+    @property
+    def hit(self) -> bool:
+        return self.reason is Reason.HIT
+
+    def __str__(self) -> str:
+        detail = f" ({self.detail})" if self.detail else ""
+        return f"{self.tier}: {_MEANINGS[self.reason]}{detail}"
+
+
+@dataclass(slots=True)
+class ReuseStepRecord:
+    """What one LLM call reused and computed, in the model's own tokens."""
+
+    node_name: str = ""
+    id: str = ""
+    model: str = ""
+    namespace: str = ""
+    key: str = ""
+    """The memo key of the reply that this step was served, or made."""
+    started_at: float = 0.0
+    seconds: float = 0.0
+    served_by: str = "backend"
+    lookups: tuple[TierLookup, ...] = ()
+    total_tokens: int = 0
+    matched_len: int = 0
+    """How many tokens of the prompt had KV pages."""
+    prefix_hit_len: int = 0
+    """How many were really skipped."""
+    tokens_saved: int = 0
+    tokens_sent: int = 0
+    output_tokens: int = 0
+    compute_steps: int = 0
+    semantic_similarity: float = 0.0
+    semantic_source: str = ""
+    """The id of the step whose reply the semantic tier served, or in shadow mode would have."""
+    explainer: Callable[[ReuseStepRecord], list[str]] | None = field(
+        default=None, repr=False, compare=False
+    )
+
+    @property
+    def cache_hit(self) -> bool:
+        return self.prefix_hit_len > 0
+
+    @property
+    def gdn_hit(self) -> bool:
+        return any(lookup.hit for lookup in self.lookups if lookup.tier is Tier.GDN_STATE)
+
+    @property
+    def memo_hit(self) -> bool:
+        return self.served_by == Tier.MEMO
+
+    @property
+    def semantic_hit(self) -> bool:
+        return self.served_by == Tier.SEMANTIC
+
+    @property
+    def hit(self) -> bool:
+        return self.served_by != "backend" or self.prefix_hit_len > 0
+
+    @property
+    def tier(self) -> str:
+        """The one tier to credit with this step's savings, or "backend" if there were none."""
+        if self.served_by != "backend" or not self.cache_hit:
+            return self.served_by
+        return (Tier.GDN_STATE if self.gdn_hit else Tier.PREFIX_KV).value
+
+    def explain(self) -> str:
+        """Which tier served this step, and why each other did not."""
+        head = (
+            f"{self.node_name}: served by {self.served_by}, "
+            f"{self.tokens_saved} of {self.total_tokens} prompt tokens saved"
+        )
+        checked = {lookup.tier for lookup in self.lookups}
+        lines = [str(lookup) for lookup in self.lookups]
+        if self.served_by == "backend":
+            lines += [f"{tier}: not attached" for tier in Tier if tier not in checked]
+        if self.explainer:
+            lines += self.explainer(self)
+        return "\n  ".join([head, *lines])
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in _STEP_FIELDS}
+        values["lookups"] = [
+            {"tier": tier, "hit": reason is Reason.HIT, "reason": reason, "detail": detail}
+            for tier, reason, detail in self.lookups
+        ]
+        return values
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> ReuseStepRecord:
+        lookups = tuple(
+            TierLookup(Tier(lookup["tier"]), Reason(lookup["reason"]), lookup["detail"])
+            for lookup in values["lookups"]
+        )
+        return cls(**{**values, "lookups": lookups})
+
+
+_STEP_FIELDS = tuple(f.name for f in fields(ReuseStepRecord) if f.name != "explainer")
+_NO_STEP = ReuseStepRecord()
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """A piece of a streamed reply. Tool calls come in OpenAI's chunk shape, with an `index`."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    raw: Any = field(default=None, compare=False)
+    """The provider's own event, where it is being passed on as it came."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(slots=True)
+class Reply:
+    """A model's answer. Each caller gets a copy of its own."""
+
+    text: str = ""
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    usage: dict[str, Any] = field(default_factory=dict)
+    finish_reason: str = "stop"
+    tokens: list[int] | None = None
+    logprobs: list[dict[int, float]] | None = None
+    raw: dict[str, Any] | None = None
+    """A provider's own response, with its parts in order."""
+    step: ReuseStepRecord = field(default_factory=lambda: _NO_STEP, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def message(self) -> Message:
+        """The reply as the next entry of the history."""
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["content"] = self.text or None
+            message["tool_calls"] = copy.deepcopy(self.tool_calls)
+        return message
+
+    def deltas(self) -> Iterator[Delta]:
+        """The reply as a stream would give it."""
+        if self.reasoning:
+            yield Delta(reasoning=self.reasoning)
+        if self.text:
+            yield Delta(text=self.text)
+        for index, call in enumerate(self.tool_calls):
+            yield Delta(tool_calls=({"index": index, **copy.deepcopy(call)},))
+
+    def to_json(self) -> bytes:
+        values = {name: getattr(self, name) for name in _REPLY_FIELDS}
+        return orjson.dumps(values, option=orjson.OPT_NON_STR_KEYS)
+
+    @classmethod
+    def from_json(cls, payload: bytes) -> Reply:
+        reply = cls(**orjson.loads(payload))
+        if reply.logprobs:
+            reply.logprobs = [{int(k): v for k, v in top.items()} for top in reply.logprobs]
+        return reply
+
+
+_REPLY_FIELDS = tuple(f.name for f in fields(Reply) if f.name != "step")
+
+
+def usage_of(prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0) -> dict[str, Any]:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }

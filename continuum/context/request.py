@@ -1,0 +1,396 @@
+"""The life of one request's cache resources."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn, Self
+
+from continuum.context.coordinator import ContextCacheCoordinator, Hold
+from continuum.context.gdn import GdnCachePlan
+from continuum.context.media import MediaItem, keyed_tokens
+from continuum.context.slot import Slot
+from continuum.context.spec import PAGE_TOKENS, pages_for
+from continuum.errors import InvalidRequest, LifecycleError
+from continuum.policy import ReusePolicy
+
+
+@dataclass(frozen=True, slots=True)
+class CacheDemand:
+    """What a request asks of the cache. The sequences are by slot, and may be left empty."""
+
+    namespace: str = ""
+    policy: ReusePolicy = field(default_factory=ReusePolicy)
+    resume_points: Sequence[Collection[int]] = ()
+    """Positions at which later requests are expected to part from the prompt."""
+    media: Sequence[Sequence[MediaItem]] = ()
+
+
+@dataclass(slots=True)
+class DecodeContext:
+    """The engine's side of the slots. A history is the prompt, then the tokens sampled so far."""
+
+    histories: list[list[int]]
+    finished: set[int] = field(default_factory=set)
+    """The slots whose replies have ended normally."""
+
+
+class _Phase(enum.Enum):
+    ADMITTED = "admitted"
+    PREFILL = "in prefill"
+    SETTLED = "settled"
+    STEP = "in a decode step"
+    COMPACTION = "in a compaction"
+    FINISHED = "finished"
+
+
+class ContextCacheRequest:
+    """The only way to take, publish or free model state. Make one with `begin`.
+
+    A call out of order raises `LifecycleError` and changes nothing; lack of room is a return value.
+    """
+
+    def __init__(
+        self,
+        coordinator: ContextCacheCoordinator,
+        demand: CacheDemand,
+        slots: list[Slot],
+        speculative: bool,
+    ) -> None:
+        self.coordinator, self.demand = coordinator, demand
+        self._slots, self._speculative = slots, speculative
+        self._phase = _Phase.ADMITTED
+        self._survivors: list[Slot] = []
+
+    @classmethod
+    def begin(
+        cls,
+        coordinator: ContextCacheCoordinator,
+        request: CacheDemand,
+        context: DecodeContext,
+        speculative: bool,
+        headroom: int,
+        media_token_ids: Collection[int] = (),
+    ) -> Self | None:
+        """Leases every slot's prompt and `headroom` tokens more, or returns None."""
+        if not context.histories or not all(context.histories) or headroom < 0:
+            raise InvalidRequest("a request needs prompts of at least one token, and headroom >= 0")
+        media = request.media or [()] * len(context.histories)
+        if len(media) != len(context.histories):
+            raise InvalidRequest(
+                f"there are {len(context.histories)} slots but media for {len(media)}"
+            )
+        prompts = [
+            keyed_tokens(history, items, media_token_ids)
+            for history, items in zip(context.histories, media, strict=True)
+        ]
+        with coordinator.lock:
+            coordinator.check_sound()
+            slots = [Slot(coordinator, request.namespace, request.policy, p) for p in prompts]
+            if not _lease(coordinator, slots, headroom):
+                for slot in slots:
+                    slot.go_cold()
+                if not _lease(coordinator, slots, headroom):
+                    return None
+            for slot in slots:
+                slot.count_hit()
+        return cls(coordinator, request, slots, speculative)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.abort()
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError("a ContextCacheRequest owns its leases and cannot be copied")
+
+    # What the worker needs to know
+
+    def prefill_starts(self) -> list[int]:
+        return [slot.start for slot in self._slots]
+
+    def reuse_token_length(self, slot: int) -> int:
+        return self._slots[slot].start
+
+    def matched_length(self, slot: int) -> int:
+        """How much of the prompt had pages, whether or not it could be skipped."""
+        return self._slots[slot].matched_len
+
+    def usable_length(self, slot: int) -> int:
+        """How much could have been skipped, policy and room aside."""
+        return self._slots[slot].usable_len
+
+    def computed_length(self, slot: int) -> int:
+        return self._slots[slot].length
+
+    def prompt_length(self, slot: int) -> int:
+        return self._slots[slot].prompt_len
+
+    def keyed_prompt(self, slot: int) -> list[int]:
+        return self._slots[slot].tokens[: self._slots[slot].prompt_len]
+
+    def page_table(self, slot: int) -> list[int]:
+        """Valid for one step: publishing may swap a page for an equal, shared one."""
+        return [block.handle for block in self._slots[slot].pages]
+
+    def state_handle(self, slot: int) -> int | None:
+        state = self._slots[slot].state
+        return state.handle if state else None
+
+    # Prefill
+
+    def prepare_prefill(self) -> None:
+        """Copies shared partial pages. The first step's plan restores the recurrent state."""
+        self._expect("prepare_prefill", _Phase.ADMITTED)
+        for slot in self._slots:
+            if slot.start % PAGE_TOKENS:
+                private = slot.pages[slot.start // PAGE_TOKENS]
+                self.coordinator.pool.copy(False, slot.sources[0].handle, private.handle)
+        self._phase = _Phase.PREFILL
+
+    def adopt(
+        self,
+        index: int,
+        matched_len: int,
+        usable_len: int,
+        read_page: Callable[[int], bytes | None],
+        read_state: Callable[[], bytes | None],
+    ) -> None:
+        """Skips to `usable_len` with state from elsewhere. A reader gives None for damage."""
+        slot, pool = self._idle_slot("adopt", index), self.coordinator.pool
+        slot.matched_len = max(slot.matched_len, matched_len)
+        slot.usable_len = max(slot.usable_len, usable_len)
+        if usable_len <= slot.length or not self.demand.policy.should_attempt((), usable_len):
+            return
+        length = slot.length
+        while length < usable_len and (data := read_page(length // PAGE_TOKENS)) is not None:
+            pool.write(False, slot.pages[length // PAGE_TOKENS].handle, data)
+            length = min(usable_len, (length // PAGE_TOKENS + 1) * PAGE_TOKENS)
+        if slot.state:
+            if length < usable_len or (data := read_state()) is None:
+                return
+            pool.write(True, slot.state.handle, data)
+        if length > slot.length and self.demand.policy.should_attempt((), length):
+            with self.coordinator.lock:
+                slot.advance(length)
+                slot.start = length
+                if slot.state and slot.reserve_capture(length):
+                    pool.copy(True, slot.state.handle, slot.captures[length].handle)
+                self.coordinator.wait_for_device()
+                slot.publish(length)
+
+    def enqueue_prefill_captures(self) -> None:
+        """Reserves the planned checkpoints. Those with no room are skipped, and counted."""
+        self._expect("enqueue_prefill_captures", _Phase.PREFILL)
+        with self.coordinator.lock:
+            for index, slot in enumerate(self._slots):
+                if slot.state and slot.shares:
+                    wishes = self.demand.resume_points[index] if self.demand.resume_points else ()
+                    for position in sorted(
+                        slot.plan.targets(slot.length, slot.matched_len, wishes)
+                    ):
+                        slot.reserve_capture(position)
+
+    def offer_prefix(self, index: int, num_tokens: int) -> int:
+        """Arranges that others can resume within the prompt's first `num_tokens`; says where."""
+        slot = self._idle_slot("offer_prefix", index)
+        if not slot.shares:
+            return 0
+        if not slot.state:
+            return num_tokens
+        with self.coordinator.lock:
+            position = slot.plan.place(num_tokens)
+            if position and position > slot.length:
+                slot.reserve_capture(position)
+            return max((at for at in slot.captures if at <= num_tokens), default=0)
+
+    def next_prefill_step(self, index: int) -> tuple[int, GdnCachePlan]:
+        """Where the next chunk of the prompt ends, and its plan."""
+        slot = self._idle_slot("next_prefill_step", index)
+        if slot.length == slot.prompt_len:
+            raise LifecycleError("next_prefill_step: the whole prompt has been computed")
+        slot.step_end, capture_at = slot.plan.step(slot.length, slot.captures)
+        return slot.step_end, slot.gdn_plan(capture_at)
+
+    def commit_prefill_step(self, index: int) -> None:
+        """The chunk has been computed; unless a draft lags behind it, it becomes findable."""
+        self._expect("commit_prefill_step", _Phase.PREFILL)
+        slot = self._slots[index]
+        if slot.step_end is None:
+            raise LifecycleError("commit_prefill_step must follow next_prefill_step")
+        self.coordinator.wait_for_device()
+        with self.coordinator.lock:
+            slot.advance(slot.step_end)
+            if not self._speculative:
+                slot.publish(slot.length)
+
+    def complete_prefill(
+        self, context: DecodeContext, common_state_lengths: Sequence[int] | None = None
+    ) -> None:
+        """The prompts have been computed, and each history has one sampled token more."""
+        self._expect("complete_prefill", _Phase.PREFILL)
+        if [len(h) - 1 for h in context.histories] != [slot.prompt_len for slot in self._slots]:
+            raise LifecycleError("complete_prefill: each history must be its prompt and one token")
+        limits = self._limits(context, common_state_lengths)
+        self.coordinator.wait_for_device()
+        with self.coordinator.lock:
+            for index, slot in enumerate(self._slots):
+                for position in [at for at in slot.captures if at > slot.length]:
+                    self.coordinator.release([slot.captures.pop(position)])  # no step saved it
+                slot.advance(slot.prompt_len)
+                self._publish(slot, limits[index], index in context.finished)
+        self._phase = _Phase.SETTLED
+
+    # Decode
+
+    def prepare_decode_step(self, context: DecodeContext, headroom: int) -> bool:
+        """Grows every running slot's lease by `headroom` tokens, or none and returns False."""
+        self._expect("prepare_decode_step", _Phase.SETTLED)
+        if headroom < 1 or [len(h) - 1 for h in context.histories] != [
+            s.length for s in self._slots
+        ]:
+            raise LifecycleError(
+                "prepare_decode_step needs headroom, and histories one token ahead of the state"
+            )
+        running = [slot for slot in self._slots if not slot.is_finished]
+        needs = [max(0, pages_for(slot.length + headroom) - len(slot.pages)) for slot in running]
+        with self.coordinator.lock:
+            blocks = self.coordinator.allocate(sum(needs), 0)
+            if blocks is None:
+                return False
+            for slot, need in zip(running, needs, strict=True):
+                slot.pages += [blocks.pop() for _ in range(need)]
+                slot.step_end = slot.length + (headroom if self._speculative else 1)
+                slot.reserve_aligned_capture()
+        self._phase = _Phase.STEP
+        return True
+
+    def decode_plan(self, index: int) -> GdnCachePlan:
+        self._expect("decode_plan", _Phase.STEP)
+        slot = self._slots[index]
+        return slot.gdn_plan([at for at in slot.captures if at > slot.length])
+
+    def complete_decode_step(
+        self, context: DecodeContext, common_state_lengths: Sequence[int] | None = None
+    ) -> None:
+        """Advances by the tokens accepted, and publishes the slots that have finished."""
+        self._expect("complete_decode_step", _Phase.STEP)
+        limits = self._limits(context, common_state_lengths)
+        for slot, history in zip(self._slots, context.histories, strict=True):
+            if slot.step_end is not None and not slot.length < len(history) - 1 <= slot.step_end:
+                raise LifecycleError(
+                    f"complete_decode_step: a slot must advance by 1 to "
+                    f"{slot.step_end - slot.length} tokens, not {len(history) - 1 - slot.length}"
+                )
+        self.coordinator.wait_for_device()
+        with self.coordinator.lock:
+            for index, (slot, history) in enumerate(
+                zip(self._slots, context.histories, strict=True)
+            ):
+                if not slot.is_finished:
+                    slot.tokens += history[slot.length : -1]
+                    slot.advance(len(history) - 1)
+                    if index in context.finished:
+                        self._publish(slot, limits[index], is_finished=True)
+        self._phase = _Phase.SETTLED
+
+    def begin_batch_compaction(self, old_to_new: Sequence[int], new_batch_size: int) -> None:
+        """Slots mapped to -1 are to be dropped. The others keep their order, numbered from 0."""
+        self._expect("begin_batch_compaction", _Phase.SETTLED)
+        kept = [new for new in old_to_new if new != -1]
+        if len(old_to_new) != len(self._slots) or kept != list(range(new_batch_size)):
+            raise InvalidRequest(
+                f"{list(old_to_new)} does not map {len(self._slots)} slots, in order, "
+                f"to {new_batch_size}"
+            )
+        self._survivors = [s for s, new in zip(self._slots, old_to_new, strict=True) if new != -1]
+        self._phase = _Phase.COMPACTION
+
+    def complete_batch_compaction(self) -> None:
+        self._expect("complete_batch_compaction", _Phase.COMPACTION)
+        self.coordinator.wait_for_device()
+        with self.coordinator.lock:
+            for slot in self._slots:
+                if slot not in self._survivors:
+                    slot.release()
+        self._slots, self._phase = self._survivors, _Phase.SETTLED
+
+    # Ending
+
+    def hold(self, index: int) -> Hold:
+        """A lease of its own on what the slot has published, for the layer tier."""
+        slot = self._slots[index]
+        return self.coordinator.hold(slot.namespace, slot.tokens[: slot.length * slot.may_publish])
+
+    def set_aside(self) -> None:
+        """Publishes what has been computed, so that resuming may be cheap, and finishes."""
+        self._expect("set_aside", _Phase.SETTLED)
+        with self.coordinator.lock:
+            for slot in self._slots:
+                if not slot.is_finished and not self._speculative:
+                    self._publish(slot, slot.length, is_finished=True)
+        self.finish()
+
+    def finish(self) -> None:
+        """Releases everything. A second call does nothing."""
+        if self._phase in (_Phase.STEP, _Phase.COMPACTION):
+            raise LifecycleError(f"finish cannot be called {self._phase.value}")
+        self.abort()
+
+    def abort(self) -> None:
+        """Releases everything in any phase, and publishes nothing more."""
+        if self._phase is not _Phase.FINISHED:
+            self._phase = _Phase.FINISHED
+            self.coordinator.drain()
+            with self.coordinator.lock:
+                for slot in self._slots:
+                    slot.release()
+
+    def leases(self) -> list[object]:
+        """Every block that this request holds, once for each lease. For audits."""
+        return [block for slot in self._slots for block in slot.blocks()]
+
+    def _publish(self, slot: Slot, limit: int, is_finished: bool) -> None:
+        slot.is_finished = is_finished
+        slot.publish(limit, donate_state=is_finished and slot.plan.alignment == 1)
+
+    def _limits(self, context: DecodeContext, common: Sequence[int] | None) -> list[int]:
+        lengths = [len(history) - 1 for history in context.histories]
+        if common is None and self._speculative:
+            raise LifecycleError("a speculative request must give common_state_lengths")
+        if {len(lengths), len(lengths if common is None else common)} != {len(self._slots)}:
+            raise LifecycleError(f"expected a history and a length for {len(self._slots)} slots")
+        return lengths if common is None else list(map(min, lengths, common))
+
+    def _idle_slot(self, call: str, index: int) -> Slot:
+        self._expect(call, _Phase.PREFILL)
+        if self._slots[index].step_end is not None:
+            raise LifecycleError(f"{call} cannot be called before commit_prefill_step")
+        return self._slots[index]
+
+    def _expect(self, call: str, phase: _Phase) -> None:
+        if self._phase is not phase:
+            raise LifecycleError(
+                f"{call} needs a request that is {phase.value}, but this one is {self._phase.value}"
+            )
+        self.coordinator.check_sound()
+
+
+def _lease(coordinator: ContextCacheCoordinator, slots: list[Slot], headroom: int) -> bool:
+    """Pins the hits before anything is evicted to make room for the rest."""
+    for slot in slots:
+        slot.pin_hit()
+    needs = [pages_for(slot.prompt_len + headroom) - len(slot.pages) for slot in slots]
+    blocks = coordinator.allocate(sum(needs), len(slots) * coordinator.spec.hybrid)
+    if blocks is None:
+        for slot in slots:
+            slot.release()
+        return False
+    fresh = iter(blocks)
+    for slot, need in zip(slots, needs, strict=True):
+        slot.pages += [next(fresh) for _ in range(need)]
+    for slot in slots:
+        slot.state = next(fresh, None)
+    return True
