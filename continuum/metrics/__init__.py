@@ -1,0 +1,1 @@
+"""Totals of what was reused, observers, and explanations of what was not."""

@@ -1,0 +1,194 @@
+"""Keeps the file, its log and the tensors within the disk budget.
+
+Replies and segments are ranked by GreedyDual-Size-Frequency: an entry's priority is the lowest
+one at its last use, plus its uses times the tokens that it saves for each byte.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import (
+    Connection,
+    Select,
+    Table,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+    update,
+)
+
+from continuum.calls import Reason
+from continuum.store.opening import PAGE_BYTES
+from continuum.store.schema import (
+    departures,
+    edges,
+    facts,
+    journal,
+    memories,
+    questions,
+    replies,
+    sealed,
+    segments,
+    states,
+    steps,
+)
+
+MAX_STEPS = 100_000
+MAX_FACTS = 4096
+_SHARES = {steps: 1 / 16, journal: 1 / 4, memories: 1 / 8, edges: 1 / 32, questions: 1 / 4}
+"""What these may take of a full store before anything else has to go."""
+_BATCH = 256
+
+
+def log_bytes(disk_bytes: int) -> int:
+    """The room left for SQLite's write-ahead log."""
+    return min(disk_bytes // 8, 8 << 20)
+
+
+def file_bytes(connection: Connection) -> int:
+    pages, free = (
+        connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+        for name in ("page_count", "freelist_count")
+    )
+    return int(pages - free) * PAGE_BYTES
+
+
+def table_bytes(connection: Connection, table: Table) -> int:
+    return int(connection.scalar(select(func.sum(table.c.size_bytes))) or 0)
+
+
+_children = segments.alias("children")
+_LEAVES = select(segments).where(~exists().where(_children.c.parent == segments.c.name))
+_LOWEST: dict[Table, Select[Any]] = {
+    replies: select(func.min(replies.c.priority)),
+    segments: _LEAVES.with_only_columns(segments.c.priority).order_by(segments.c.priority).limit(1),
+}
+
+
+def _floor(connection: Connection, table: Table) -> float:
+    lowest = connection.scalar(_LOWEST[table])
+    return lowest if isinstance(lowest, float) else 0.0
+
+
+def standing(
+    connection: Connection, table: Table, saves_tokens: int, size_bytes: int
+) -> dict[str, Any]:
+    """The eviction columns of a new entry."""
+    worth = max(1, saves_tokens) / size_bytes
+    return {"worth": worth, "uses": 1, "priority": _floor(connection, table) + worth}
+
+
+def touch(connection: Connection, table: Table, uses: Mapping[Any, int]) -> None:
+    if uses:
+        total = table.c.uses + bindparam("more")
+        name = table.c.name if table is segments else table.c.key
+        change = update(table).where(name == bindparam("which"))
+        connection.execute(
+            change.values(uses=total, priority=_floor(connection, table) + total * table.c.worth),
+            [{"which": which, "more": more} for which, more in uses.items()],
+        )
+
+
+def drop_segments(connection: Connection, names: Iterable[str]) -> list[str]:
+    """Deletes the rows of these segments and of all that rest on them; returns all their names."""
+    dropped, waiting = set(), set(names)
+    while waiting:
+        dropped.add(name := waiting.pop())
+        children = connection.scalars(select(segments.c.name).where(segments.c.parent == name))
+        waiting |= set(children) - dropped
+        connection.execute(delete(states).where(states.c.segment == name))
+        connection.execute(delete(segments).where(segments.c.name == name))
+    return list(dropped)
+
+
+def keep_newest(connection: Connection, table: Table, count: int) -> None:
+    newest = connection.scalar(select(func.max(table.c.id))) or 0
+    connection.execute(delete(table).where(table.c.id <= newest - count))
+
+
+@dataclass
+class Trim:
+    """One round of eviction, inside a transaction. Delete `dead_blobs` after its commit."""
+
+    connection: Connection
+    disk_bytes: int
+    now: float
+    dead_blobs: list[str] = field(default_factory=list)
+    removed: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self._segment_bytes = table_bytes(self.connection, segments)
+        self._limit = int((self.disk_bytes - log_bytes(self.disk_bytes)) * 0.99)
+
+    def _excess(self) -> int:
+        return file_bytes(self.connection) + self._segment_bytes - self._limit
+
+    def make_room(self, size_bytes: int, spare: Collection[str]) -> bool:
+        """Evicts tensors, but not those of `spare`, for new ones; or nothing, if in vain."""
+        needed = select(func.sum(segments.c.size_bytes)).where(segments.c.name.in_(spare))
+        self._limit -= size_bytes
+        if file_bytes(self.connection) + (self.connection.scalar(needed) or 0) > self._limit:
+            return False
+        self._evict_segments(spare)
+        return self._excess() <= 0
+
+    def fit(self) -> None:
+        """Tensors go before replies, and the journal, which guards side effects, goes last."""
+        keep_newest(self.connection, steps, MAX_STEPS)
+        keep_newest(self.connection, facts, MAX_FACTS)
+        self._expire()
+        if self._excess() > 0:
+            self._limit = int(
+                self._limit * 0.98
+            )  # so that the next write needs no round of its own
+            for table, share in _SHARES.items():
+                over = table_bytes(self.connection, table) - int(self.disk_bytes * share)
+                while over > 0 and (freed := self._evict_rows(table, over)):
+                    over -= freed
+            self._evict_segments(())
+            for table in (replies, questions, memories, edges, steps, journal):
+                while (excess := self._excess()) > 0 and self._evict_rows(table, excess):
+                    pass
+
+    def _expire(self) -> None:
+        for table in (replies, questions, memories):
+            query = select(table.c.id, table.c.key).where(table.c.expires_at <= self.now)
+            while rows := self.connection.execute(query.limit(_BATCH)).all():
+                self._delete(table, rows, Reason.EXPIRED)
+
+    def _evict_segments(self, spare: Collection[str]) -> None:
+        query = _LEAVES.where(segments.c.name.not_in(spare)).order_by(segments.c.priority).limit(1)
+        while self._excess() > 0 and (leaf := self.connection.execute(query).first()):
+            self.dead_blobs += drop_segments(self.connection, [leaf.name])
+            self._segment_bytes = table_bytes(self.connection, segments)
+            self.removed[segments.name] += 1
+
+    def _evict_rows(self, table: Table, wanted_bytes: int) -> int:
+        order = [table.c.priority, table.c.id] if table is replies else [table.c.id]
+        columns = [table.c[name] for name in ("id", "key", "size_bytes") if name in table.c]
+        rows, freed = [], 0
+        for row in self.connection.execute(select(*columns).order_by(*order).limit(_BATCH)).all():
+            if freed < wanted_bytes:
+                rows.append(row)
+                freed += max(1, row.size_bytes) if isinstance(row.size_bytes, int) else 1
+        if rows:
+            self._delete(table, rows, Reason.EVICTED)
+        return freed
+
+    def _delete(self, table: Table, rows: Collection[Any], reason: Reason) -> None:
+        self.connection.execute(delete(table).where(table.c.id.in_([row.id for row in rows])))
+        self.removed[table.name] += len(rows)
+        if table is replies:
+            keys = [row.key for row in rows if isinstance(row.key, bytes)]
+            for key in keys:
+                self.connection.execute(
+                    insert(departures), sealed(departures, key=key, reason=reason.value)
+                )
+            keep_newest(self.connection, departures, min(MAX_STEPS, self.disk_bytes // 2048))

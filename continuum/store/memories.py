@@ -1,0 +1,81 @@
+"""The memory graph's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, RowMapping, func, insert, select, update
+
+from continuum.store import budget
+from continuum.store.schema import edges, memories, sealed
+from continuum.store.store import Store
+
+_BATCH = 500
+
+
+class MemoryRows:
+    def __init__(self, store: Store, max_entries: int) -> None:
+        self.store, self._max_entries = store, max_entries
+
+    def put(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        def write(connection: Connection) -> None:
+            for row in rows:
+                self.store.replace(connection, memories, **{**row, "id": None})
+            budget.keep_newest(connection, memories, self._max_entries)
+
+        self.store.write(write, sum(row["size_bytes"] for row in rows))
+
+    def update(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Rewrites rows in place, unless they have been replaced or forgotten since."""
+
+        def write(connection: Connection) -> None:
+            for row in rows:
+                same = (memories.c.id == row["id"]) & (memories.c.checksum == row["checksum"])
+                connection.execute(update(memories).where(same), sealed(memories, **row))
+
+        self.store.write(write, sum(len(row["vector"]) for row in rows))
+
+    def link(self, child: bytes, parents: Collection[bytes], namespace: str, model: str) -> None:
+        def write(connection: Connection) -> None:
+            known = set(connection.scalars(select(edges.c.parent).where(edges.c.key == child)))
+            for parent in sorted(set(parents) - known - {child}):
+                row = {"key": child, "parent": parent, "namespace": namespace, "model": model}
+                connection.execute(insert(edges), sealed(edges, size_bytes=200, **row))
+            budget.keep_newest(connection, edges, 16 * self._max_entries)
+
+        if parents:
+            self.store.write(write, 200 * len(parents))
+
+    def _where_in(self, table: Any, column: str, values: Collection[bytes]) -> list[RowMapping]:
+        values = list(values)
+        batches = (values[at : at + _BATCH] for at in range(0, len(values), _BATCH))
+        queries = (select(table).where(table.c[column].in_(batch)) for batch in batches)
+        return [row for query in queries for row in self.store.intact(table, query)]
+
+    def get(self, keys: Collection[bytes]) -> list[RowMapping]:
+        return self._where_in(memories, "key", keys)
+
+    def keys_of_replies(self, digests: Collection[bytes]) -> set[bytes]:
+        return {row["key"] for row in self._where_in(memories, "reply_digest", digests)}
+
+    def children(self, keys: Collection[bytes]) -> set[bytes]:
+        return {row["key"] for row in self._where_in(edges, "parent", keys)}
+
+    def parents(self, key: bytes) -> set[bytes]:
+        return {row["parent"] for row in self._where_in(edges, "key", [key])}
+
+    def of_namespace(self, namespace: str) -> Iterator[RowMapping]:
+        return self.store.scan(memories, memories.c.namespace == namespace)
+
+    def copy_from(self, source: MemoryRows) -> None:
+        for row in source.store.scan(memories):
+            if not self.get([row["key"]]):
+                self.put([dict(row)])
+        for row in source.store.scan(edges):
+            self.link(row["key"], [row["parent"]], row["namespace"], row["model"])
+
+    def totals(self) -> tuple[int, int]:
+        query = select(func.count().label("count"), func.sum(memories.c.size_bytes).label("bytes"))
+        rows = self.store.rows(query)
+        return (rows[0]["count"], int(rows[0]["bytes"] or 0)) if rows else (0, 0)

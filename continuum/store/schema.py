@@ -1,0 +1,222 @@
+"""The tables of the current format version, and the checksum that seals each row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+from xxhash import xxh3_64
+
+APPLICATION_ID = 0x434E544D  # "CNTM", in the SQLite header
+FORMAT_VERSION = "1"  # the newest Alembic revision
+
+metadata = MetaData()
+
+
+def _column(name: str, kind: Any, *, sealed: bool = True, **options: Any) -> Column[Any]:
+    options.setdefault("nullable", False)
+    return Column(name, kind, info={"sealed": sealed}, **options)
+
+
+def _serial() -> Column[Any]:
+    return _column(
+        "id", BigInteger().with_variant(Integer, "sqlite"), sealed=False, primary_key=True
+    )
+
+
+def _checksum() -> Column[Any]:
+    return _column("checksum", LargeBinary, sealed=False)
+
+
+def _standing() -> list[Column[Any]]:
+    """What eviction goes by. It changes with use and decides no answer, so it is not sealed."""
+    return [
+        _column("worth", Double, sealed=False),
+        _column("uses", Integer, sealed=False),
+        _column("priority", Double, sealed=False, index=True),
+    ]
+
+
+replies = Table(
+    "replies",
+    metadata,
+    _serial(),
+    _column("key", LargeBinary, unique=True),
+    _column("namespace", Text, index=True),
+    _column("model", Text),
+    _column("step_id", Text),
+    _column("created_at", Double),
+    _column("expires_at", Double, nullable=True, index=True),
+    _column("size_bytes", BigInteger),
+    *_standing(),
+    _checksum(),
+    _column("reply", LargeBinary),
+    _column("request", LargeBinary),
+    _column("prompt_ids", LargeBinary),
+)
+
+questions = Table(
+    "questions",
+    metadata,
+    _serial(),
+    _column("key", LargeBinary, unique=True),
+    _column("scope", LargeBinary, index=True),
+    _column("namespace", Text),
+    _column("model", Text),
+    _column("step_id", Text),
+    _column("created_at", Double),
+    _column("expires_at", Double, nullable=True, index=True),
+    _column("size_bytes", BigInteger),
+    _checksum(),
+    _column("text", Text),
+    _column("vector", LargeBinary),
+    _column("reply", LargeBinary),
+    _column("evidence", LargeBinary),
+    sqlite_autoincrement=True,  # readers ask for what is newer than the last id that they saw
+)
+
+memories = Table(
+    "memories",
+    metadata,
+    _serial(),
+    _column("key", LargeBinary, unique=True),
+    _column("namespace", Text, index=True),
+    _column("model", Text),
+    _column("step_id", Text),
+    _column("created_at", Double),
+    _column("expires_at", Double, nullable=True, index=True),
+    _column("size_bytes", BigInteger),
+    _column("reply_digest", LargeBinary, index=True),
+    _checksum(),
+    _column("embedder", Text),
+    _column("vector", LargeBinary),
+    _column("prompt", Text),
+    _column("reply", Text),
+)
+
+edges = Table(
+    "edges",
+    metadata,
+    _serial(),
+    _column("key", LargeBinary, index=True),
+    _column("parent", LargeBinary, index=True),
+    _column("namespace", Text),
+    _column("model", Text),
+    _column("size_bytes", BigInteger),
+    _checksum(),
+)
+
+segments = Table(
+    "segments",
+    metadata,
+    _column("name", Text, primary_key=True),
+    _column("parent", Text, nullable=True, index=True),
+    _column("namespace", Text),
+    _column("model", Text),
+    _column("size_bytes", BigInteger),
+    *_standing(),
+    _checksum(),
+    _column("spec", LargeBinary),
+)
+
+states = Table(
+    "states",
+    metadata,
+    _column("key", LargeBinary, primary_key=True),
+    _column("is_checkpoint", Integer, primary_key=True, autoincrement=False),
+    _column("parent_key", LargeBinary),
+    _column("tokens", LargeBinary),
+    _column("segment", Text, index=True),
+    _column("offset_bytes", BigInteger),
+    _column("layer_bytes", BigInteger),
+    _column("layer_checksums", LargeBinary),
+    _checksum(),
+    Index("ix_states_siblings", "parent_key", "is_checkpoint", "tokens"),
+)
+
+journal = Table(
+    "journal",
+    metadata,
+    _serial(),
+    _column("key", LargeBinary, unique=True),
+    _column("namespace", Text),
+    _column("model", Text),
+    _column("step_id", Text),
+    _column("size_bytes", BigInteger),
+    _checksum(),
+    _column("value", LargeBinary),
+)
+
+steps = Table(
+    "steps",
+    metadata,
+    _serial(),
+    _column("step_id", Text, index=True),
+    _column("namespace", Text),
+    _column("model", Text),
+    _column("started_at", Double),
+    _column("size_bytes", BigInteger),
+    _checksum(),
+    _column("record", LargeBinary),
+)
+
+departures = Table(
+    "departures",
+    metadata,
+    _serial(),
+    _column("key", LargeBinary, index=True),
+    _column("reason", Text),
+    _checksum(),
+)
+
+facts = Table(
+    "facts",
+    metadata,
+    _serial(),
+    _column("key", Text, unique=True),
+    _column("value", Text),
+    _checksum(),
+)
+
+notices = Table(
+    "notices",
+    metadata,
+    _serial(),
+    _column("kind", Text),
+    _column("subject", Text),
+    _checksum(),
+)
+
+
+@cache
+def _sealed_columns(table: Table) -> tuple[str, ...]:
+    return tuple(column.name for column in table.columns if column.info["sealed"])
+
+
+def row_checksum(table: Table, row: Mapping[Any, Any]) -> bytes:
+    state = xxh3_64(table.name.encode())
+    for name in _sealed_columns(table):
+        value = row[name]
+        data = value if isinstance(value, bytes) else ascii(value).encode()
+        state.update(b"%d:%b" % (len(data), data))
+    return state.digest()
+
+
+def sealed(table: Table, **row: Any) -> dict[str, Any]:
+    return {**row, "checksum": row_checksum(table, row)}
+
+
+def is_intact(table: Table, row: Mapping[Any, Any]) -> bool:
+    return bool(row["checksum"] == row_checksum(table, row))

@@ -1,0 +1,140 @@
+"""The layer tier: model state that outlives eviction and the process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from continuum.concurrency import Worker
+from continuum.context import (
+    CacheDemand,
+    ContextCacheCoordinator,
+    ContextCacheRequest,
+    DecodeContext,
+    Hold,
+    KVCacheIndex,
+    StateSpec,
+)
+from continuum.context.planning import plan_prefill
+from continuum.metrics.totals import CacheTierStats
+from continuum.protocols import StateStore
+from continuum.sizes import parse_size
+from continuum.tiers.host_pool import HostPool
+
+if TYPE_CHECKING:
+    from continuum.store.segments import Found
+    from continuum.store.store import Store
+
+MAX_PENDING_WRITES = 8
+CONTINUED = (2**31 - 1,) * 2
+"""Makes a prompt of a prefix: it leaves tokens to run after the prefix, and matches no page."""
+
+
+class LayerKVCacheIndex:
+    """Pages and checkpoints, layer by layer, in a store; with none, in `memory` of its own."""
+
+    def __init__(self, memory: int | str = "2GB", *, store: Store | None = None) -> None:
+        from continuum.store.segments import SegmentRows
+        from continuum.store.store import Store
+
+        self.store = store or Store(None, parse_size(memory, "memory"))
+        self._rows = SegmentRows(self.store)
+        self._writer = Worker("continuum-layer-writer", MAX_PENDING_WRITES)
+
+    def _find(self, spec: StateSpec, namespace: str, tokens: Sequence[int]) -> tuple[Found, int]:
+        found = self._rows.find(spec, namespace, tokens)
+        if not spec.hybrid:
+            return found, min(found.num_tokens, len(tokens) - 1)
+        plan = plan_prefill(spec, namespace, tokens)
+        return found, max(filter(plan.can_restore, found.checkpoints), default=0)
+
+    def probe(self, spec: StateSpec, namespace: str, tokens: Sequence[int]) -> tuple[int, int]:
+        found, usable_len = self._find(spec, namespace, tokens)
+        return found.num_tokens, usable_len
+
+    def restore(self, request: ContextCacheRequest, slot: int) -> bool:
+        tokens, num_damaged = request.keyed_prompt(slot), self.store.num_damaged
+        if request.computed_length(slot) < len(tokens) - 1:
+            found, usable_len = self._find(
+                request.coordinator.spec, request.demand.namespace, tokens
+            )
+            request.adopt(
+                slot,
+                found.num_tokens,
+                usable_len,
+                lambda page: self._rows.read_or_drop(found.pages[page]),
+                lambda: self._rows.read_or_drop(found.checkpoints[usable_len]),
+            )
+        return self.store.num_damaged == num_damaged
+
+    def read_layers(
+        self, spec: StateSpec, namespace: str, tokens: Sequence[int], layers: range
+    ) -> list[bytes | None]:
+        """A run of attention layers from each stored page of these tokens, and nothing else."""
+        return [
+            self._rows.read(row, layers) for row in self._rows.find(spec, namespace, tokens).pages
+        ]
+
+    def save(self, hold: Hold) -> None:
+        if self.store.readonly or not hold.items:
+            hold.release()
+        else:
+            self._writer.submit(partial(self._write, hold), hold.release)
+
+    def _write(self, hold: Hold) -> None:
+        from continuum.store.segments import Item
+
+        read = hold.coordinator.pool.read
+        items = [
+            Item(
+                key, parent_key, tokens, block.is_state, partial(read, block.is_state, block.handle)
+            )
+            for key, parent_key, tokens, block in hold.items
+        ]
+        self._rows.write(hold.coordinator.spec, hold.namespace, items, lambda: hold.is_forgotten)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def merge(self, source: LayerKVCacheIndex) -> None:
+        source.flush()
+        for spec, namespace, tokens in source._rows.prefixes():
+            self._rows.write(spec, namespace, source._rows.items(spec, namespace, tokens))
+
+    def save_all(self, index: KVCacheIndex) -> None:
+        for coordinator in index.coordinators():
+            for namespace, tokens in coordinator.prefixes():
+                self.save(coordinator.hold(namespace, tokens))
+        self.flush()
+
+    def load_all(self, index: KVCacheIndex) -> None:
+        """Reads into memory as much as its limits keep."""
+        for spec, namespace, tokens in self._rows.prefixes():
+            coordinator = index.coordinator(spec, HostPool)
+            ends = (
+                self._rows.find(spec, namespace, tokens).checkpoints
+                if spec.hybrid
+                else [len(tokens)]
+            )
+            for end in sorted(ends):
+                prefetch(self, coordinator, namespace, tokens[:end])
+
+    def size(self) -> int:
+        return self.stats().entries
+
+    def stats(self) -> CacheTierStats:
+        self.flush()
+        count, size_bytes = self._rows.totals()
+        return CacheTierStats("layer_kv", count, None, size_bytes)
+
+
+def prefetch(
+    layers: StateStore, coordinator: ContextCacheCoordinator, namespace: str, tokens: Sequence[int]
+) -> None:
+    """Brings the stored state of a prefix into memory, where there is room."""
+    context = DecodeContext([[*tokens, *CONTINUED]])
+    if request := ContextCacheRequest.begin(coordinator, CacheDemand(namespace), context, False, 0):
+        with request:
+            request.prepare_prefill()
+            layers.restore(request, 0)

@@ -1,0 +1,122 @@
+"""Tier 3: the whole reply to exactly this request."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from continuum.calls import Reason
+from continuum.concurrency import ForkSafe
+from continuum.metrics.totals import CacheTierStats
+from continuum.scope import Scope
+from continuum.sizes import check_count, parse_size
+from continuum.stored import StoredReply
+
+if TYPE_CHECKING:
+    from continuum.store.replies import ReplyRows
+
+_NUM_DEPARTURES = 4096
+
+
+class MemoTable(ForkSafe):
+    """Replies by key, in memory. With `rows` behind it, memory holds the recently used ones."""
+
+    def __init__(
+        self,
+        max_entries: int | None = None,
+        memory: int | str = "256MB",
+        *,
+        rows: ReplyRows | None = None,
+    ) -> None:
+        super().__init__()
+        self.max_entries = None if max_entries is None else check_count(max_entries, "max_entries")
+        self.memory_bytes = parse_size(memory, "memory")
+        self.held_bytes = 0
+        self._rows = rows
+        self._entries: OrderedDict[bytes, StoredReply] = OrderedDict()
+        self._departed: OrderedDict[bytes, None] = OrderedDict()
+
+    def get(self, key: bytes) -> StoredReply | Reason:
+        """The entry, expired or not, or why there is none."""
+        with self.lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+                return entry
+            if self._rows is None:
+                return Reason.EVICTED if key in self._departed else Reason.FIRST_SEEN
+            found = self._rows.get(key)
+            if isinstance(found, StoredReply):
+                self._keep(found)
+            return found
+
+    def is_news(self, entry: StoredReply) -> bool:
+        own = self.get(entry.key)
+        return isinstance(own, Reason) or own.created_at < entry.created_at
+
+    def count_use(self, key: bytes) -> None:
+        if self._rows is not None:
+            self._rows.store.count_use(key)
+
+    def put(self, entry: StoredReply) -> None:
+        """When this returns, a stored entry survives the death of the process."""
+        self.put_all([entry])
+
+    def put_all(self, entries: Iterable[StoredReply]) -> None:
+        entries = iter(entries)
+        while batch := list(islice(entries, 256)):
+            with self.lock:
+                for entry in batch:
+                    self._keep(entry)
+            if self._rows is not None:
+                self._rows.put(batch)
+
+    def _keep(self, entry: StoredReply) -> None:
+        self._discard(entry.key)
+        if entry.size_bytes <= self.memory_bytes:
+            self._entries[entry.key] = entry
+            self.held_bytes += entry.size_bytes
+        max_entries = self.max_entries or len(self._entries)
+        while self.held_bytes > self.memory_bytes or len(self._entries) > max_entries:
+            self._discard(oldest := next(iter(self._entries)))
+            if self._rows is None:
+                self._departed[oldest] = None
+                if len(self._departed) > _NUM_DEPARTURES:
+                    self._departed.popitem(last=False)
+
+    def _discard(self, key: bytes) -> bool:
+        self._departed.pop(key, None)
+        entry = self._entries.pop(key, None)
+        self.held_bytes -= entry.size_bytes if entry else 0
+        return entry is not None
+
+    def drop(self, scope: Scope) -> int:
+        """Drops from memory what the scope covers, and counts it."""
+        with self.lock:
+            if scope.kind == "key":
+                return self._discard(bytes.fromhex(scope.subject))
+            entries = list(self._entries.values())
+            return sum(self._discard(e.key) for e in entries if scope.covers(*e[:3]))
+
+    def newest(self, namespace: str, count: int) -> list[StoredReply]:
+        if self._rows is not None:
+            return self._rows.newest(namespace, count)
+        with self.lock:
+            own = (e for e in reversed(self._entries.values()) if e.namespace == namespace)
+            return list(islice(own, count))
+
+    def entries(self) -> Iterator[StoredReply]:
+        if self._rows is not None:
+            return iter(self._rows)
+        with self.lock:
+            return iter(list(self._entries.values()))
+
+    def size(self) -> int:
+        return self.stats().entries
+
+    def stats(self) -> CacheTierStats:
+        if self._rows is None:
+            return CacheTierStats("memo", len(self._entries), self.max_entries, self.held_bytes)
+        count, size_bytes = self._rows.totals()
+        return CacheTierStats("memo", count, None, size_bytes)
