@@ -1,0 +1,127 @@
+"""One model on one cache: a thread that schedules, runs and commits while there is work."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+from collections.abc import Callable
+
+from continuum.backends.local.foresight import Foresight
+from continuum.backends.local.job import Job
+from continuum.backends.local.runner import Chunk, Runner
+from continuum.backends.local.scheduler import Scheduler
+from continuum.errors import BackendError, Cancelled, ContinuumError, describe
+from continuum.protocols import Context
+
+WAIT_FOR_ROOM_SECONDS = 0.005
+"""Room that another engine holds is freed without a word to this one."""
+
+_live: set[Engine] = set()
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        foresight: Foresight,
+        make_runner: Callable[[], Runner],
+        lock: threading.RLock,
+        retire: Callable[[], object],
+    ) -> None:
+        """`lock` guards the inbox. An idle engine calls `retire` with it held, and ends."""
+        self._scheduler, self._foresight, self._make_runner = scheduler, foresight, make_runner
+        self._retire, self._arrived = retire, threading.Condition(lock)
+        self._inbox: list[Job | Context] = []
+        self._runner: Runner | None = None
+        self._is_stopping = False
+        self._thread = threading.Thread(target=self._serve, name="continuum-engine", daemon=True)
+        _live.add(self)
+        self._thread.start()
+
+    def post(self, news: Job | Context) -> None:
+        """A job, or the context of a changed forecast. The caller holds the lock."""
+        self._inbox.append(news)
+        self._arrived.notify()
+
+    def _serve(self) -> None:
+        while (inbox := self._collect()) is not None:
+            try:
+                self._receive(inbox)
+                if chunks := self._scheduler.schedule():
+                    self._step(chunks)
+                elif self._scheduler.waiting:
+                    with self._arrived:
+                        self._arrived.wait(WAIT_FOR_ROOM_SECONDS)
+            except Exception as error:
+                self._fail_all(error)
+
+    def _step(self, chunks: dict[Job, Chunk]) -> None:
+        self._runner = self._runner or self._make_runner()
+        logits = iter(self._runner.run(list(chunks.values()), next(iter(chunks)).threads))
+        for job, chunk in chunks.items():
+            try:
+                if chunk.needs_logits:
+                    job.sample(next(logits))
+            except Exception as error:
+                self._scheduler.end(job, _reported(error))
+            else:
+                self._scheduler.commit(job)
+
+    def _collect(self) -> list[Job | Context] | None:
+        scheduler = self._scheduler
+        with self._arrived:
+            while not (self._inbox or scheduler.running or scheduler.waiting):
+                if not self._foresight or self._is_stopping:
+                    self._retire()
+                    _live.discard(self)
+                    return None
+                self._arrived.wait()
+            inbox, self._inbox = self._inbox, []
+            return inbox
+
+    def _receive(self, inbox: list[Job | Context]) -> None:
+        for news in inbox:
+            if isinstance(news, Job):
+                self._scheduler.add(news)
+            else:
+                self._foresight.watch(news)
+        if self._is_stopping:
+            raise Cancelled("the program is exiting")
+        if inbox or self._scheduler.has_changed:
+            self._foresight.refresh()
+
+    def _fail_all(self, error: Exception) -> None:
+        self._foresight.clear()
+        for job in (*self._scheduler.running, *self._scheduler.waiting):
+            self._scheduler.end(job, _reported(error))
+
+    def abandon(self) -> None:
+        """In a forked child, frees what the parent's jobs held."""
+        _live.discard(self)
+        self._fail_all(Cancelled("the process was forked"))
+
+    def stop(self) -> None:
+        with self._arrived:
+            self._is_stopping = True
+            self._arrived.notify()
+        self._thread.join()
+
+
+def _reported(error: Exception) -> ContinuumError:
+    """A new error for each caller, since a graph writes its node into it."""
+    is_ours = isinstance(error, ContinuumError)
+    reported = (
+        type(error)(*error.args)
+        if is_ours
+        else BackendError(f"the engine failed: {describe(error)}")
+    )
+    reported.__cause__ = error.__cause__ if is_ours else error
+    assert isinstance(reported, ContinuumError)
+    return reported
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is still inside torch when the interpreter ends would abort the process."""
+    for engine in list(_live):
+        engine.stop()

@@ -1,0 +1,106 @@
+"""One call inside the engine: its tokens so far, and the events that its caller reads."""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from continuum.backends.local.options import Options
+from continuum.backends.local.parsing import OutputParser
+from continuum.backends.local.sampler import Logits, top_logprobs
+from continuum.backends.local.text import Detokenizer, StopStrings
+from continuum.calls import Delta, Reply, usage_of
+from continuum.context import ContextCacheRequest, DecodeContext
+from continuum.context.pages import Entry
+from continuum.protocols import Context, Events, Finished, Probe
+
+
+@dataclass(eq=False)
+class Job:
+    """After `submit`, only the engine's thread touches it, `events` and `is_abandoned` aside."""
+
+    prompt: list[int]
+    context: Context
+    options: Options
+    max_tokens: int
+    eos_ids: Collection[int]
+    resume_points: Collection[int]
+    threads: int
+    detokenizer: Detokenizer
+    parser: OutputParser
+    prompt_ids: bytes = b""
+
+    request: ContextCacheRequest | None = None
+    is_prefilling: bool = True
+    found: Probe | None = None
+    """What the cache had when the job was first admitted."""
+    prefix_hit_len: int = 0
+    compute_steps: int = 0
+    times_passed_over: int = 0
+    wanted: Entry | None = None
+    is_abandoned: bool = False
+    finish_reason: str | None = None
+    events: queue.SimpleQueue[Delta | Finished | BaseException] = field(
+        default_factory=queue.SimpleQueue
+    )
+
+    def __post_init__(self) -> None:
+        self.history = list(self.prompt)
+        self.slots = DecodeContext([self.history])
+        self._stops = StopStrings(self.options.stop)
+        self._logprobs: list[dict[int, float]] = []
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.is_abandoned or self.context.cancellation.requested
+
+    @property
+    def headroom(self) -> int:
+        """A reply's last token is never run, so it needs no room."""
+        return min(1, len(self.prompt) + self.max_tokens - len(self.history) - 1)
+
+    def sample(self, logits: Logits) -> None:
+        """Adds the next token, and decides whether it is the last."""
+        position = len(self.history) - len(self.prompt)
+        self.history.append(token := self.options.sampler.draw(logits, position))
+        if self.options.logprobs is not None:
+            self._logprobs.append(top_logprobs(logits, self.options.logprobs))
+        is_eos = token in self.eos_ids and not self.options.ignore_eos
+        is_last = is_eos or position + 1 == self.max_tokens
+        text = "" if is_eos else self.detokenizer.push(token)
+        text = self._stops.push(text + self.detokenizer.flush() if is_last else text, is_last)
+        if is_last or self._stops.has_stopped:
+            self.finish_reason = "stop" if is_eos or self._stops.has_stopped else "length"
+            self.slots.finished.add(0)
+        for delta in self.parser.push(text, self.finish_reason is not None):
+            if self.context.streams:
+                self.events.put(delta)
+
+    def finished(self) -> Finished:
+        assert self.finish_reason
+        tokens, parser = self.history[len(self.prompt) :], self.parser
+        called = parser.tool_calls and self.finish_reason == "stop"
+        reply = Reply(
+            text=parser.text,
+            reasoning=parser.reasoning or None,
+            tool_calls=parser.tool_calls,
+            usage=usage_of(len(self.prompt), len(tokens), self.prefix_hit_len),
+            finish_reason="tool_calls" if called else self.finish_reason,
+            tokens=tokens,
+            logprobs=None if self.options.logprobs is None else self._logprobs,
+        )
+        return Finished(
+            reply, self.found, self.prefix_hit_len, True, self.compute_steps, self.prompt_ids
+        )
+
+    def read_events(self) -> Events:
+        """Runs on the caller's thread."""
+        try:
+            while not isinstance(event := self.events.get(), Finished | BaseException):
+                yield event
+        finally:
+            self.is_abandoned = True
+        if isinstance(event, BaseException):
+            raise event
+        yield event

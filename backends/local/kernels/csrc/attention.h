@@ -1,0 +1,255 @@
+/* RoPE and causal attention over pages.
+ *
+ * The context is cut into windows at absolute positions. A query's softmax over each window is
+ * computed by itself, and the windows are merged from first to last. The result is therefore the
+ * same whether one task walks all windows (prefill) or each has its own task (decode).
+ */
+enum {
+    WINDOW = 256,
+    BLOCK_QUERIES = 48, /* queries of one KV head that share a pass over its pages */
+};
+
+/* Queries first..first+count-1 of one span and KV head, numbered token * group + head in group. */
+typedef struct {
+    const span *span;
+    idx head, first, count;
+} query_block;
+
+/* A partial result is a row of `padded` weighted values, then the top score and the weights' sum. */
+typedef struct {
+    const attention_args *args;
+    idx kv_heads, group, padded, partial_floats;
+    float *queries; /* rotated and scaled: [KV head][row][group][head_size] */
+    query_block *blocks;
+    float *partials;
+    idx partials_per_block, num_windows; /* both in use only when windows are tasks */
+} attention_plan;
+
+INLINE float *page_head(const attention_args *a, const span *s, idx page, idx head) {
+    return row(&a->cache, a->table[s->first_page + page]) + head * head_floats(a->head_size);
+}
+
+INLINE void rotate(const attention_args *a, idx r, const float *x, float scale, float *to,
+                   idx to_stride) {
+    const float *cos = row(&a->cos, r), *sin = row(&a->sin, r);
+    const idx half = a->cos.cols;
+    for (idx d = 0; d < half; d++) {
+        to[d * to_stride] = (x[d] * cos[d] - x[d + half] * sin[d]) * scale;
+        to[(d + half) * to_stride] = (x[d + half] * cos[d] + x[d] * sin[d]) * scale;
+    }
+    for (idx d = 2 * half; d < a->head_size; d++) to[d * to_stride] = x[d] * scale;
+}
+
+/* Rotates one KV head's queries and keys, and writes its keys and values to their pages. */
+static void append_task(const void *context, idx head, int worker) {
+    const attention_plan *plan = context;
+    const attention_args *a = plan->args;
+    const idx size = a->head_size;
+    const float scale = 1.0f / sqrtf((float)size);
+    for (const span *s = a->spans; s < a->spans + a->num_spans; s++)
+        for (idx t = 0; t < s->num_rows; t++) {
+            const idx r = s->first_row + t, position = s->first_position + t;
+            float *keys = page_head(a, s, position / PAGE_TOKENS, head);
+            float *value = keys + size * PAGE_TOKENS + position % PAGE_TOKENS * plan->padded;
+            rotate(a, r, row(&a->k, r) + head * size, 1, keys + position % PAGE_TOKENS, PAGE_TOKENS);
+            memcpy(value, row(&a->v, r) + head * size, size * sizeof(float));
+            memset(value + size, 0, (plan->padded - size) * sizeof(float));
+            for (idx g = 0; g < plan->group; g++)
+                rotate(a, r, row(&a->q, r) + (head * plan->group + g) * size, scale,
+                       plan->queries + ((head * a->q.rows + r) * plan->group + g) * size, 1);
+        }
+}
+
+/* How many tokens of the window that starts at `start` a query of the block sees. */
+INLINE idx visible(const attention_plan *plan, const query_block *b, idx query, idx start) {
+    const idx seen = b->span->first_position + (b->first + query) / plan->group + 1 - start;
+    return max_idx(0, min_idx(seen, WINDOW));
+}
+
+INLINE void score_tile(const int num_rows, const float *queries, idx size,
+                       float *const *pages, idx num_pages, float *scores) {
+    for (idx page = 0; page < num_pages; page += TILE_PANELS(num_rows)) {
+        const char *panels[GROUP_PANELS];
+        tile sums;
+        EACH_PANEL panels[p] = (const char *)pages[min_idx(page + p, num_pages - 1)];
+        const char *next = (const char *)pages[min_idx(page + TILE_PANELS(num_rows), num_pages - 1)];
+        tile_clear(num_rows, sums);
+        /* Pages are scattered, so the processor cannot guess the next; | 1 keeps the hint on. */
+        tile_accumulate(num_rows, sums, queries, size, panels, LANES * 4, size, FP32,
+                        (next - panels[0]) | 1);
+        EACH_ROW EACH_PANEL store(scores + r * WINDOW + (page + p) * LANES, sums[r][p]);
+    }
+}
+
+/* Turns scores into weights. Those that the query must not see become exactly 0. */
+INLINE void weigh(float *scores, idx num_seen, idx num_tokens, float *top_and_sum) {
+    const idx end = round_up(num_tokens, LANES);
+    for (idx t = num_seen; t < end; t++) scores[t] = -INFINITY;
+    vec best = splat(-FLT_MAX), sum = splat(0);
+    for (idx t = 0; t < end; t += LANES) best = maximum(best, load(scores + t));
+    const float top = max_lane(best);
+    for (idx t = 0; t < end; t += LANES) {
+        vec weight = exponential(sub(load(scores + t), splat(top)));
+        store(scores + t, weight);
+        sum = add(sum, weight);
+    }
+    top_and_sum[0] = top;
+    top_and_sum[1] = sum_lanes(sum);
+}
+
+INLINE void value_tile(const int num_rows, const attention_plan *plan, const float *weights,
+                       float *const *pages, idx num_tokens, float *partials) {
+    const idx num_panels = plan->padded / LANES, offset = plan->args->head_size * PAGE_TOKENS;
+    const idx num_pages = ceil_div(num_tokens, PAGE_TOKENS);
+    for (idx panel = 0; panel < num_panels; panel += TILE_PANELS(num_rows)) {
+        tile sums;
+        tile_clear(num_rows, sums);
+        for (idx page = 0; page < num_pages; page++) {
+            const char *panels[GROUP_PANELS];
+            EACH_PANEL panels[p] =
+                (const char *)(pages[page] + offset + min_idx(panel + p, num_panels - 1) * LANES);
+            const idx ahead = pages[min_idx(page + 1, num_pages - 1)] - pages[page];
+            tile_accumulate(num_rows, sums, weights + page * PAGE_TOKENS, WINDOW, panels,
+                            plan->padded * 4, min_idx(PAGE_TOKENS, num_tokens - page * PAGE_TOKENS),
+                            FP32, ahead * 4 | 1);
+        }
+        EACH_ROW EACH_PANEL if (panel + p < num_panels)
+            store(partials + r * plan->partial_floats + (panel + p) * LANES, sums[r][p]);
+    }
+}
+
+static void attend_window(const attention_plan *plan, const query_block *b, idx start,
+                          float *partials) {
+    const attention_args *a = plan->args;
+    const idx first_query = (b->head * a->q.rows + b->span->first_row) * plan->group + b->first;
+    float *pages[WINDOW / PAGE_TOKENS];
+    for (idx t = 0; t < visible(plan, b, b->count - 1, start); t += PAGE_TOKENS)
+        pages[t / PAGE_TOKENS] = page_head(a, b->span, (start + t) / PAGE_TOKENS, b->head);
+
+    for (idx q = 0; q < b->count; q += TILE_ROWS) {
+        const idx count = min_idx(TILE_ROWS, b->count - q);
+        const idx num_tokens = visible(plan, b, q + count - 1, start);
+        float scores[TILE_ROWS * WINDOW] __attribute__((aligned(64)));
+        float *results = partials + q * plan->partial_floats;
+        WITH_ROWS(count, score_tile, plan->queries + (first_query + q) * a->head_size,
+                  a->head_size, pages, ceil_div(num_tokens, PAGE_TOKENS), scores);
+        for (idx r = 0; r < count; r++)
+            weigh(scores + r * WINDOW, visible(plan, b, q + r, start), num_tokens,
+                  results + r * plan->partial_floats + plan->padded);
+        WITH_ROWS(count, value_tile, plan, scores, pages, num_tokens, results);
+    }
+}
+
+static void merge_window(const attention_plan *plan, const query_block *b, idx start,
+                         const float *partials, float *totals) {
+    const idx top = plan->padded, sum = top + 1;
+    for (idx q = 0; q < b->count; q++) {
+        if (!visible(plan, b, q, start)) continue;
+        const float *next = partials + q * plan->partial_floats;
+        float *total = totals + q * plan->partial_floats;
+        const float best = total[top] > next[top] ? total[top] : next[top];
+        const part scales = part_exp((part){total[top] - best, next[top] - best});
+        for (idx d = 0; d < plan->padded; d += LANES)
+            store(total + d, mul_add(load(next + d), splat(scales[1]),
+                                     mul(load(total + d), splat(scales[0]))));
+        total[top] = best;
+        total[sum] = total[sum] * scales[0] + next[sum] * scales[1];
+    }
+}
+
+static void write_block(const attention_plan *plan, const query_block *b, const float *totals) {
+    const attention_args *a = plan->args;
+    for (idx q = 0; q < b->count; q++) {
+        const float *total = totals + q * plan->partial_floats;
+        const idx token = (b->first + q) / plan->group, g = (b->first + q) % plan->group;
+        float *out = row(&a->out, b->span->first_row + token) +
+                     (b->head * plan->group + g) * a->head_size;
+        for (idx d = 0; d < a->head_size; d += LANES)
+            store_some(out + d, divide(load(total + d), splat(total[plan->padded + 1])),
+                       a->head_size - d);
+    }
+}
+
+static void block_task(const void *context, idx index, int worker) {
+    const attention_plan *plan = context;
+    const query_block *b = plan->blocks + index;
+    float *totals = plan->partials + 2 * worker * BLOCK_QUERIES * plan->partial_floats;
+    float *partials = totals + BLOCK_QUERIES * plan->partial_floats;
+    attend_window(plan, b, 0, totals);
+    for (idx start = WINDOW; visible(plan, b, b->count - 1, start); start += WINDOW) {
+        attend_window(plan, b, start, partials);
+        merge_window(plan, b, start, partials, totals);
+    }
+    write_block(plan, b, totals);
+}
+
+INLINE float *window_partials(const attention_plan *plan, idx block, idx window) {
+    return plan->partials +
+           (block * plan->num_windows + window) * plan->partials_per_block * plan->partial_floats;
+}
+
+static void window_task(const void *context, idx index, int worker) {
+    const attention_plan *plan = context;
+    const idx block = index / plan->num_windows, window = index % plan->num_windows;
+    const query_block *b = plan->blocks + block;
+    if (visible(plan, b, b->count - 1, window * WINDOW))
+        attend_window(plan, b, window * WINDOW, window_partials(plan, block, window));
+}
+
+static void merge_task(const void *context, idx block, int worker) {
+    const attention_plan *plan = context;
+    const query_block *b = plan->blocks + block;
+    float *totals = window_partials(plan, block, 0);
+    for (idx window = 1; window < plan->num_windows; window++)
+        merge_window(plan, b, window * WINDOW, window_partials(plan, block, window), totals);
+    write_block(plan, b, totals);
+}
+
+/* Lists the blocks, the longest contexts of a span first, and returns how many there are. */
+static idx list_blocks(attention_plan *plan) {
+    const attention_args *a = plan->args;
+    idx num_blocks = 0;
+    for (const span *s = a->spans; s < a->spans + a->num_spans; s++) {
+        const idx queries = s->num_rows * plan->group;
+        const idx num_windows = ceil_div((idx)s->first_position + s->num_rows, WINDOW);
+        plan->num_windows = max_idx(plan->num_windows, num_windows);
+        plan->partials_per_block = max_idx(plan->partials_per_block, min_idx(queries, BLOCK_QUERIES));
+        for (idx head = 0; head < plan->kv_heads; head++)
+            for (idx block = ceil_div(queries, BLOCK_QUERIES) - 1; block >= 0; block--) {
+                const idx first = block * BLOCK_QUERIES;
+                plan->blocks[num_blocks++] =
+                    (query_block){s, head, first, min_idx(BLOCK_QUERIES, queries - first)};
+            }
+    }
+    return num_blocks;
+}
+
+static bool attention(const attention_args *a, int threads) {
+    attention_plan plan = {.args = a, .kv_heads = a->k.cols / a->head_size,
+                           .group = a->q.cols / a->k.cols, .padded = round_up(a->head_size, LANES)};
+    plan.partial_floats = plan.padded + LANES;
+    const idx most_blocks = plan.kv_heads * (a->q.rows * plan.group / BLOCK_QUERIES + a->num_spans);
+    plan.queries = malloc(a->q.rows * a->q.cols * sizeof(float));
+    plan.blocks = malloc(most_blocks * sizeof(query_block));
+    if (plan.queries && plan.blocks) {
+        const idx num_blocks = list_blocks(&plan);
+        const bool by_window = num_blocks < 4 * threads; /* too few blocks to share out evenly */
+        const idx num_partials = by_window ? num_blocks * plan.num_windows * plan.partials_per_block
+                                           : 2 * threads * BLOCK_QUERIES;
+        plan.partials = malloc(num_partials * plan.partial_floats * sizeof(float));
+        if (plan.partials) {
+            parallel_for(a->q.rows > TASK_ROWS ? threads : 1, plan.kv_heads, append_task, &plan);
+            if (by_window) {
+                parallel_for(threads, num_blocks * plan.num_windows, window_task, &plan);
+                parallel_for(1, num_blocks, merge_task, &plan);
+            } else {
+                parallel_for(threads, num_blocks, block_task, &plan);
+            }
+        }
+    }
+    const bool allocated = plan.partials != NULL;
+    free(plan.queries);
+    free(plan.blocks);
+    free(plan.partials);
+    return allocated;
+}

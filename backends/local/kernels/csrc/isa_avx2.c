@@ -1,0 +1,9 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+#define ISA_AVX2
+#define TARGET "avx2,fma,f16c"
+#define PART_LANES 8
+#define TABLE avx2_table
+#define TABLE_NAME "avx2"
+#include "table.h"
+#endif

@@ -1,0 +1,65 @@
+/* out = x @ weight.T + bias + residual, the weights widened to fp32 in registers. */
+enum {
+    GROUP_COLUMNS = GROUP_PANELS * LANES,
+    BLOCK_BYTES = 192 * 1024, /* the rows of x that one task keeps in L2 */
+    WEIGHTS_AHEAD_BYTES = 1024,
+};
+
+typedef struct {
+    const linear_args *args;
+    idx block_rows, groups_per_task, tasks_per_block;
+} linear_plan;
+
+INLINE void linear_tile(const int num_rows, const linear_args *a, idx first_row, idx group,
+                        const dtype type) {
+    const idx step_bytes = LANES * item_bytes(type), depth = a->weight.inputs;
+    for (idx panel = group * GROUP_PANELS; panel < (group + 1) * GROUP_PANELS;
+         panel += TILE_PANELS(num_rows)) {
+        const char *panels[GROUP_PANELS];
+        tile sums;
+        EACH_PANEL panels[p] = a->weight.data + (panel + p) * depth * step_bytes;
+        tile_clear(num_rows, sums);
+        tile_accumulate(num_rows, sums, row(&a->x, first_row), a->x.stride, panels, step_bytes,
+                        depth, type, WEIGHTS_AHEAD_BYTES);
+
+        float results[TILE_ROWS][GROUP_COLUMNS];
+        EACH_ROW EACH_PANEL store(results[r] + p * LANES, sums[r][p]);
+        const idx first = panel * LANES;
+        const idx end = min_idx(first + TILE_PANELS(num_rows) * LANES, a->out.cols);
+        for (idx r = first_row; r < first_row + num_rows; r++)
+            for (idx c = first; c < end; c += LANES) {
+                vec y = load(results[r - first_row] + c - first);
+                if (a->bias.data) y = add(y, load_some(a->bias.data + c, end - c));
+                if (a->residual.data) y = add(y, load_some(row(&a->residual, r) + c, end - c));
+                store_some(row(&a->out, r) + c, y, end - c);
+            }
+    }
+}
+
+INLINE void linear_task(const linear_plan *plan, idx index, const dtype type) {
+    const linear_args *a = plan->args;
+    const idx first_row = index / plan->tasks_per_block * plan->block_rows;
+    const idx end_row = min_idx(first_row + plan->block_rows, a->x.rows);
+    const idx first_group = index % plan->tasks_per_block * plan->groups_per_task;
+    const idx end_group =
+        min_idx(first_group + plan->groups_per_task, ceil_div(a->out.cols, GROUP_COLUMNS));
+    for (idx group = first_group; group < end_group; group++)
+        for (idx r = first_row; r < end_row; r += TILE_ROWS)
+            WITH_ROWS(end_row - r, linear_tile, a, r, group, type);
+}
+
+static void linear_fp32(const void *plan, idx index, int worker) { linear_task(plan, index, FP32); }
+static void linear_bf16(const void *plan, idx index, int worker) { linear_task(plan, index, BF16); }
+static void linear_fp16(const void *plan, idx index, int worker) { linear_task(plan, index, FP16); }
+
+static bool linear(const linear_args *a, int threads) {
+    static const task_fn tasks[] = {[FP32] = linear_fp32, [BF16] = linear_bf16, [FP16] = linear_fp16};
+    const idx fitting = max_idx(BLOCK_BYTES / (a->x.cols * 4), 4 * TILE_ROWS);
+    const idx block_rows = round_up(ceil_div(a->x.rows, ceil_div(a->x.rows, fitting)), TILE_ROWS);
+    const idx groups = ceil_div(a->out.cols, GROUP_COLUMNS);
+    const idx groups_per_task = max_idx(1, groups / (16 * threads));
+    const linear_plan plan = {a, block_rows, groups_per_task, ceil_div(groups, groups_per_task)};
+    parallel_for(threads, ceil_div(a->x.rows, block_rows) * plan.tasks_per_block,
+                 tasks[a->weight.type], &plan);
+    return true;
+}

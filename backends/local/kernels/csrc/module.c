@@ -1,0 +1,277 @@
+/* The Python face of the kernels. Every shape, stride and index is checked here, before any
+ * kernel runs. Arrays come through the buffer protocol; `isa` indexes instruction_sets(). */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <string.h>
+
+#include "kernels.h"
+
+/* Taking the GIL back from a busy thread costs milliseconds, so short kernels keep it. */
+static const double RELEASE_GIL_ABOVE_PRODUCTS = 4e6;
+enum { MAX_SIZE = 1 << 24 }; /* keeps products of sizes far from overflow */
+
+static const kernel_table *tables[MAX_TABLES];
+static int num_tables;
+
+/* The buffers that a call has borrowed. After the first failure, further steps do nothing. */
+typedef struct {
+    Py_buffer views[10];
+    int count;
+    bool failed;
+} call;
+
+static bool require(call *c, bool condition, const char *rule) {
+    if (!c->failed && !condition) {
+        PyErr_SetString(PyExc_ValueError, rule);
+        c->failed = true;
+    }
+    return !c->failed;
+}
+
+static Py_buffer *borrow(call *c, PyObject *array, int flags) {
+    if (c->failed) return NULL;
+    c->failed = PyObject_GetBuffer(array, &c->views[c->count], flags | PyBUF_FORMAT) < 0;
+    return c->failed ? NULL : &c->views[c->count++];
+}
+
+static PyObject *finish(call *c) {
+    while (c->count) PyBuffer_Release(&c->views[--c->count]);
+    return c->failed ? NULL : Py_NewRef(Py_None);
+}
+
+/* A float32 vector (one row) or matrix whose rows are contiguous and do not overlap. */
+static rows take_rows(call *c, PyObject *array, int flags) {
+    const Py_buffer *v = borrow(c, array, flags | PyBUF_STRIDES);
+    if (!v || !require(c, !strcmp(v->format, "f") && (v->ndim == 1 || v->ndim == 2),
+                       "expected a float32 array of one or two dimensions"))
+        return (rows){0};
+    const idx count = v->ndim == 2 ? v->shape[0] : 1, cols = v->shape[v->ndim - 1];
+    const idx stride_bytes = count > 1 ? v->strides[0] : cols * 4;
+    require(c, (cols < 2 || v->strides[v->ndim - 1] == 4) && stride_bytes >= cols * 4 &&
+                   stride_bytes % 4 == 0 && (uintptr_t)v->buf % 4 == 0,
+            "rows must be contiguous, aligned and apart");
+    return (rows){v->buf, count, cols, stride_bytes / 4};
+}
+
+static rows input(call *c, PyObject *array) { return take_rows(c, array, 0); }
+static rows output(call *c, PyObject *array) { return take_rows(c, array, PyBUF_WRITABLE); }
+static rows optional(call *c, PyObject *array) {
+    return array == Py_None ? (rows){0} : input(c, array);
+}
+static bool shaped(rows m, idx count, idx cols) { return m.rows == count && m.cols == cols; }
+static bool is_size(idx size) { return size > 0 && size <= MAX_SIZE; }
+
+static const int32_t *take_ints(call *c, PyObject *array, idx *count) {
+    const Py_buffer *v = borrow(c, array, PyBUF_C_CONTIGUOUS);
+    if (!v || !require(c, !strcmp(v->format, "i"), "expected an int32 array")) return NULL;
+    *count = v->len / 4;
+    return v->buf;
+}
+
+static matrix take_matrix(call *c, PyObject *array, int flags, idx outputs, idx inputs, int type) {
+    const Py_buffer *v = borrow(c, array, flags | PyBUF_C_CONTIGUOUS);
+    if (!v || !require(c, type >= FP32 && type <= FP16 && is_size(outputs) && is_size(inputs),
+                       "bad weight type or shape"))
+        return (matrix){0};
+    require(c, v->len == round_up(outputs, GROUP_PANELS * LANES) * inputs * item_bytes(type) &&
+                   (uintptr_t)v->buf % 4 == 0,
+            "the packed weights do not have the size of this shape");
+    return (matrix){v->buf, outputs, inputs, type};
+}
+
+static bool can_run(call *c, int isa, int threads) {
+    require(c, isa >= 0 && isa < num_tables, "this processor lacks that instruction set");
+    return require(c, threads > 0 && threads <= MAX_THREADS, "threads must be from 1 to 256");
+}
+
+#define RUN(kernel, args, num_rows, products_per_row)                                         \
+    if (can_run(&c, isa, threads) && (num_rows) > 0) {                                        \
+        const bool is_long = (double)(num_rows) * (products_per_row) > RELEASE_GIL_ABOVE_PRODUCTS; \
+        PyThreadState *state = is_long ? PyEval_SaveThread() : NULL;                          \
+        c.failed = !tables[isa]->kernel(&args, threads);                                      \
+        if (state) PyEval_RestoreThread(state);                                               \
+        if (c.failed) PyErr_NoMemory();                                                       \
+    }                                                                                         \
+    return finish(&c)
+
+static PyObject *py_pack(PyObject *self, PyObject *args) {
+    PyObject *source, *packed;
+    idx outputs, inputs;
+    int threads, type;
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "iOOnni", &threads, &source, &packed, &outputs, &inputs, &type))
+        return NULL;
+    const matrix m = take_matrix(&c, packed, PyBUF_WRITABLE, outputs, inputs, type);
+    const Py_buffer *from = borrow(&c, source, PyBUF_C_CONTIGUOUS);
+    if (from && can_run(&c, 0, threads) &&
+        require(&c, from->len == outputs * inputs * item_bytes(type), "the source has another size")) {
+        PyThreadState *state = PyEval_SaveThread();
+        pack_matrix(&m, from->buf, threads);
+        PyEval_RestoreThread(state);
+    }
+    return finish(&c);
+}
+
+static PyObject *py_unpack_rows(PyObject *self, PyObject *args) {
+    PyObject *packed, *indexes, *out;
+    idx outputs, inputs, count = 0;
+    int type;
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "OnniOO", &packed, &outputs, &inputs, &type, &indexes, &out))
+        return NULL;
+    const matrix m = take_matrix(&c, packed, 0, outputs, inputs, type);
+    const int32_t *wanted = take_ints(&c, indexes, &count);
+    const Py_buffer *to = borrow(&c, out, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+    if (to) require(&c, to->len == count * inputs * item_bytes(type), "out has another size");
+    for (idx i = 0; i < count; i++)
+        if (require(&c, wanted[i] >= 0 && wanted[i] < outputs, "a row index is out of range"))
+            unpack_row(&m, wanted[i], (char *)to->buf + i * inputs * item_bytes(type));
+    return finish(&c);
+}
+
+static PyObject *py_linear(PyObject *self, PyObject *args) {
+    PyObject *x, *packed, *bias, *residual, *out;
+    idx outputs, inputs;
+    int isa, threads, type;
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "iiOOnniOOO", &isa, &threads, &x, &packed, &outputs, &inputs, &type,
+                          &bias, &residual, &out))
+        return NULL;
+    const linear_args a = {input(&c, x), output(&c, out), optional(&c, bias), optional(&c, residual),
+                           take_matrix(&c, packed, 0, outputs, inputs, type)};
+    require(&c, a.x.cols == inputs && shaped(a.out, a.x.rows, outputs) &&
+                    (bias == Py_None || shaped(a.bias, 1, outputs)) &&
+                    (residual == Py_None || shaped(a.residual, a.x.rows, outputs)),
+            "linear: shapes do not fit the weights");
+    RUN(linear, a, a.x.rows, outputs * inputs);
+}
+
+static PyObject *py_rms_norm(PyObject *self, PyObject *args) {
+    PyObject *x, *weight, *out;
+    int isa, threads;
+    float eps;
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "iiOOfO", &isa, &threads, &x, &weight, &eps, &out)) return NULL;
+    const norm_args a = {input(&c, x), input(&c, weight), output(&c, out), eps};
+    require(&c, a.weight.rows == 1 && a.weight.cols > 0 && a.x.cols % a.weight.cols == 0 &&
+                    shaped(a.out, a.x.rows, a.x.cols),
+            "rms_norm: shapes do not fit the weights");
+    RUN(rms_norm, a, a.x.rows, a.x.cols);
+}
+
+static PyObject *py_gate(PyObject *self, PyObject *args) {
+    PyObject *x, *gate, *out;
+    int isa, threads, is_sigmoid;
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "iiOOpO", &isa, &threads, &x, &gate, &is_sigmoid, &out)) return NULL;
+    const gate_args a = {input(&c, x), input(&c, gate), output(&c, out), is_sigmoid ? SIGMOID : SILU};
+    require(&c, shaped(a.gate, a.x.rows, a.x.cols) && shaped(a.out, a.x.rows, a.x.cols),
+            "gate: shapes differ");
+    RUN(gate, a, a.x.rows, a.x.cols);
+}
+
+/* Spans must tile the rows, and name only pages of the cache. Returns the longest context. */
+static idx check_spans(call *c, const attention_args *a, idx table_size) {
+    idx next_row = 0, longest = 0;
+    for (const span *s = a->spans; !c->failed && s < a->spans + a->num_spans; s++) {
+        const idx length = (idx)s->first_position + s->num_rows;
+        require(c, s->first_row == next_row && s->num_rows > 0 && s->first_position >= 0 &&
+                       s->first_page >= 0 &&
+                       s->first_page + ceil_div(length, PAGE_TOKENS) <= table_size,
+                "attention: a span lies outside the rows or the page table");
+        next_row += s->num_rows;
+        longest = max_idx(longest, length);
+    }
+    require(c, next_row == a->q.rows, "attention: the spans do not cover the rows");
+    for (idx i = 0; !c->failed && i < table_size; i++)
+        require(c, a->table[i] >= 0 && a->table[i] < a->cache.rows,
+                "attention: a page lies outside the cache");
+    return longest;
+}
+
+static PyObject *py_attention(PyObject *self, PyObject *args) {
+    PyObject *q, *k, *v, *cos, *sin, *cache, *spans, *table, *out;
+    idx size, span_ints = 0, table_size = 0;
+    int isa, threads;
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "iiOOOOOOOOnO", &isa, &threads, &q, &k, &v, &cos, &sin, &cache,
+                          &spans, &table, &size, &out))
+        return NULL;
+    attention_args a = {input(&c, q), input(&c, k), input(&c, v), input(&c, cos), input(&c, sin),
+                        output(&c, cache), output(&c, out),
+                        (const span *)take_ints(&c, spans, &span_ints),
+                        take_ints(&c, table, &table_size), 0, size};
+    const idx count = a.q.rows;
+    a.num_spans = span_ints / 4;
+    require(&c, is_size(size) && a.k.cols > 0 && a.k.cols % size == 0 && a.q.cols > 0 &&
+                    a.q.cols % a.k.cols == 0 && a.k.rows == count && shaped(a.v, count, a.k.cols) &&
+                    shaped(a.out, count, a.q.cols) && a.cos.rows == count &&
+                    2 * a.cos.cols <= size && shaped(a.sin, count, a.cos.cols) &&
+                    a.cache.cols == a.k.cols / size * head_floats(size) && span_ints % 4 == 0,
+            "attention: shapes do not fit the head size");
+    const idx longest = check_spans(&c, &a, table_size);
+    RUN(attention, a, count, 2 * longest * a.q.cols);
+}
+
+static PyObject *py_causal_conv(PyObject *self, PyObject *args) {
+    PyObject *x, *weight, *state, *out;
+    int isa, threads;
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "iiOOOO", &isa, &threads, &x, &weight, &state, &out)) return NULL;
+    const conv_args a = {input(&c, x), output(&c, out), input(&c, weight), output(&c, state)};
+    require(&c, shaped(a.out, a.x.rows, a.x.cols) && a.weight.cols == a.x.cols &&
+                    shaped(a.state, a.weight.rows - 1, a.x.cols),
+            "causal_conv: shapes do not fit the weights");
+    RUN(causal_conv, a, a.x.rows, a.x.cols * a.weight.rows);
+}
+
+static PyObject *py_gdn(PyObject *self, PyObject *args) {
+    PyObject *qkv, *decay, *beta, *a_log, *dt_bias, *state, *out;
+    idx key_heads, key_size, value_size;
+    int isa, threads;
+    call c = {0};
+    if (!PyArg_ParseTuple(args, "iiOOOOOOnnnO", &isa, &threads, &qkv, &decay, &beta, &a_log,
+                          &dt_bias, &state, &key_heads, &key_size, &value_size, &out))
+        return NULL;
+    const gdn_args a = {input(&c, qkv), input(&c, decay), input(&c, beta), input(&c, a_log),
+                        input(&c, dt_bias), output(&c, out), output(&c, state),
+                        key_heads, key_size, value_size};
+    const idx count = a.qkv.rows, heads = a.state.rows;
+    require(&c, is_size(key_heads) && is_size(key_size) && is_size(value_size) && is_size(heads) &&
+                    heads % key_heads == 0 && a.state.cols == key_size * round_up(value_size, STRIP) &&
+                    a.qkv.cols == 2 * key_heads * key_size + heads * value_size &&
+                    shaped(a.a, count, heads) && shaped(a.b, count, heads) &&
+                    shaped(a.a_log, 1, heads) && shaped(a.dt_bias, 1, heads) &&
+                    shaped(a.out, count, heads * value_size),
+            "gdn: shapes do not fit the heads");
+    RUN(gdn, a, count, 3 * heads * a.state.cols);
+}
+
+static PyObject *py_instruction_sets(PyObject *self, PyObject *unused) {
+    PyObject *names = PyTuple_New(num_tables);
+    for (int i = 0; names && i < num_tables; i++) {
+        PyObject *name = PyUnicode_FromString(tables[i]->name);
+        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {
+    {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
+    {"pack", py_pack, METH_VARARGS, NULL},
+    {"unpack_rows", py_unpack_rows, METH_VARARGS, NULL},
+    {"linear", py_linear, METH_VARARGS, NULL},
+    {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
+    {"gate", py_gate, METH_VARARGS, NULL},
+    {"attention", py_attention, METH_VARARGS, NULL},
+    {"causal_conv", py_causal_conv, METH_VARARGS, NULL},
+    {"gdn", py_gdn, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native",
+                                        .m_size = -1, .m_methods = methods};
+    num_tables = supported_tables(tables);
+    return PyModule_Create(&module);
+}

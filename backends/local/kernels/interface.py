@@ -1,0 +1,126 @@
+"""The kernels' one interface. Activations are fp32 arrays of [rows][columns], a row a token."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from continuum.context import PAGE_TOKENS
+
+if TYPE_CHECKING:
+    import torch
+
+Array = Any
+"""An implementation's own array type. Models only slice, index and reshape it."""
+Matrix = Any
+"""Weights, in whatever form an implementation multiplies fastest."""
+
+LANES, STRIP = 16, 32  # as in csrc/kernels.h
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class AttentionShape(NamedTuple):
+    """For each KV head, a page holds keys as [head_size][token], then values as [token][padded]."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def padded(self) -> int:
+        return round_up(self.head_size, LANES)
+
+    @property
+    def page_floats(self) -> int:
+        return self.kv_heads * PAGE_TOKENS * (self.head_size + self.padded)
+
+
+class GdnShape(NamedTuple):
+    """A state is [value head][strip][key_size][STRIP], then the convolution's last inputs."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def recurrent_floats(self) -> int:
+        return self.value_heads * self.key_size * round_up(self.value_size, STRIP)
+
+    @property
+    def state_floats(self) -> int:
+        return self.recurrent_floats + (self.taps - 1) * self.channels
+
+
+class Positions(NamedTuple):
+    """Where a batch's rows stand in their sequences."""
+
+    spans: NDArray[np.int32]
+    """For each sequence: first row, rows, first position, first entry in `table`."""
+    table: NDArray[np.int32]
+    """The sequences' pages."""
+    cos: Array
+    sin: Array
+
+
+class Kernels(Protocol):
+    threads: int
+
+    def matrix(self, weight: torch.Tensor) -> Matrix:
+        """From [outputs][inputs] in bf16, fp16 or fp32."""
+
+    def array(self, values: NDArray[np.float32]) -> Array:
+        """It shares their memory."""
+
+    def to_numpy(self, array: Array) -> NDArray[np.float32]: ...
+
+    def empty(self, rows: int, columns: int) -> Array: ...
+
+    def embed(self, matrix: Matrix, ids: NDArray[np.int32]) -> Array: ...
+
+    def linear(
+        self, x: Array, matrix: Matrix, bias: Array | None = None, residual: Array | None = None
+    ) -> Array: ...
+
+    def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
+        """Each run of `len(weight)` columns by itself."""
+
+    def gate(self, x: Array, gate: Array, activation: Literal["silu", "sigmoid"]) -> Array:
+        """x * activation(gate)"""
+
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        cache: Array,
+        positions: Positions,
+        shape: AttentionShape,
+    ) -> Array:
+        """Applies RoPE, writes `k` and `v` to `cache` ([page][floats]), and attends causally."""
+
+    def causal_conv(self, x: Array, weight: Array, state: Array) -> Array:
+        """SiLU of a depthwise convolution ([tap][channel]) over one sequence; updates `state`."""
+
+    def gdn(
+        self,
+        qkv: Array,
+        a: Array,
+        b: Array,
+        a_log: Array,
+        dt_bias: Array,
+        state: Array,
+        shape: GdnShape,
+        out: Array,
+    ) -> None:
+        """The gated delta rule over one sequence; updates `state` ([value head][floats])."""

@@ -1,0 +1,100 @@
+"""The pre-norm decoder that all families share. A family supplies each layer's token mixer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from continuum.backends.local.architecture import Architecture
+from continuum.backends.local.kernels.interface import Array, Positions
+from continuum.backends.local.weights import Weights
+
+
+class Run(NamedTuple):
+    """Rows of one sequence that advance its recurrent state, which is then saved if asked."""
+
+    rows: slice
+    state: int
+    save_to: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    ids: NDArray[np.int32]
+    positions: Positions
+    pages: Array
+    """[attention layer][page][floats]"""
+    states: Array
+    """[recurrent layer][handle][floats]"""
+    runs: Sequence[Run]
+    logit_rows: list[int]
+
+
+Mixer = Callable[[Array, Array, Batch], Array]
+"""(normalised input, residual, batch) -> the residual plus the mixer's output"""
+
+
+class Norm:
+    def __init__(
+        self, weights: Weights, name: str, size: int, eps: float, offset: float = 0
+    ) -> None:
+        self._kernels, self._eps = weights.kernels, eps
+        self._weight = weights.constant(weights.tensor(f"{name}.weight", size).float() + offset)
+
+    def __call__(self, x: Array) -> Array:
+        return self._kernels.rms_norm(x, self._weight, self._eps)
+
+
+class SwiGlu:
+    def __init__(self, arch: Architecture, weights: Weights, name: str) -> None:
+        self._kernels, self._size = weights.kernels, arch.mlp_size
+        halves = {f"{name}.gate_proj": self._size, f"{name}.up_proj": self._size}
+        self._in = weights.linear(arch.hidden_size, halves)
+        self._out = weights.linear(self._size, {f"{name}.down_proj": arch.hidden_size})
+
+    def __call__(self, x: Array, residual: Array) -> Array:
+        both = self._kernels.linear(x, *self._in)
+        gated = self._kernels.gate(both[:, self._size :], both[:, : self._size], "silu")
+        return self._kernels.linear(gated, *self._out, residual)
+
+
+class Decoder:
+    def __init__(
+        self,
+        arch: Architecture,
+        weights: Weights,
+        make_mixer: Callable[[int], Mixer],
+        norm_offset: float = 0,
+    ) -> None:
+        def norm(name: str) -> Norm:
+            return Norm(weights, name, arch.hidden_size, arch.norm_eps, norm_offset)
+
+        self.kernels = weights.kernels
+        self._embedding = weights.linear(arch.hidden_size, {"embed_tokens": arch.vocab_size})
+        self._layers = [
+            (
+                norm(f"layers.{n}.input_layernorm"),
+                make_mixer(n),
+                norm(f"layers.{n}.post_attention_layernorm"),
+                SwiGlu(arch, weights, f"layers.{n}.mlp"),
+            )
+            for n in range(len(arch.is_recurrent))
+        ]
+        self._norm = norm("norm")
+        self._head = self._embedding
+        if "lm_head.weight" in weights or not arch.ties_embeddings:
+            self._head = weights.linear(arch.hidden_size, {"lm_head": arch.vocab_size})
+
+    def __call__(self, batch: Batch) -> NDArray[np.float32]:
+        """The logits of `batch.logit_rows`."""
+        x = self.kernels.embed(self._embedding.matrix, batch.ids)
+        for mixer_norm, mixer, mlp_norm, mlp in self._layers:
+            x = mixer(mixer_norm(x), x, batch)
+            x = mlp(mlp_norm(x), x)
+        return self.kernels.to_numpy(
+            self.kernels.linear(self._norm(x[batch.logit_rows]), *self._head)
+        )

@@ -1,0 +1,91 @@
+"""Qwen3.5: Gated DeltaNet layers, with a gated attention layer every few."""
+
+from __future__ import annotations
+
+import torch
+
+from continuum.backends.local.architecture import Architecture
+from continuum.backends.local.kernels.interface import Array
+from continuum.backends.local.models.decoder import Batch, Decoder, Mixer, Norm
+from continuum.backends.local.weights import Weights
+
+NORM_OFFSET = 1.0  # all norms but the DeltaNet's own scale by 1 + weight
+
+
+class GatedAttention:
+    def __init__(self, arch: Architecture, weights: Weights, layer: int) -> None:
+        name, shape = f"layers.{layer}.self_attn", arch.attention
+        self._kernels, self._shape = weights.kernels, shape
+        self._index = arch.is_recurrent[:layer].count(False)
+        self._q, self._kv = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        widths = {
+            f"{name}.q_proj": 2 * self._q,
+            f"{name}.k_proj": self._kv,
+            f"{name}.v_proj": self._kv,
+        }
+        parts = [
+            weights.tensor(f"{proj}.weight", n, arch.hidden_size) for proj, n in widths.items()
+        ]
+        self._in = weights.fuse(self._gates_apart(parts), self._gates_apart(weights.biases(widths)))
+        self._out = weights.linear(self._q, {f"{name}.o_proj": arch.hidden_size})
+        self._q_norm, self._k_norm = (
+            Norm(weights, f"{name}.{which}_norm", shape.head_size, arch.norm_eps, NORM_OFFSET)
+            for which in "qk"
+        )
+
+    def _gates_apart(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
+        """q_proj holds a query and a gate for each head; all queries are put before all gates."""
+        regrouped = (q.unflatten(0, (self._shape.heads, 2, -1)).transpose(0, 1) for q in parts[:1])
+        return [*(q.flatten(0, 2) for q in regrouped), *parts[1:]]
+
+    def __call__(self, x: Array, residual: Array, batch: Batch) -> Array:
+        kernels, all_four = self._kernels, self._kernels.linear(x, *self._in)
+        q, gate = self._q_norm(all_four[:, : self._q]), all_four[:, self._q : 2 * self._q]
+        k, v = self._k_norm(all_four[:, 2 * self._q : -self._kv]), all_four[:, -self._kv :]
+        mixed = kernels.attention(q, k, v, batch.pages[self._index], batch.positions, self._shape)
+        return kernels.linear(kernels.gate(mixed, gate, "sigmoid"), *self._out, residual)
+
+
+class GatedDeltaNet:
+    def __init__(self, arch: Architecture, weights: Weights, layer: int) -> None:
+        assert arch.gdn
+        name, shape = f"layers.{layer}.linear_attn", arch.gdn
+        self._kernels, self._shape = weights.kernels, shape
+        self._index = arch.is_recurrent[:layer].count(True)
+        heads, self._width = shape.value_heads, shape.value_heads * shape.value_size
+        widths = {"qkv": shape.channels, "z": self._width, "a": heads, "b": heads}
+        self._in = weights.linear(
+            arch.hidden_size, {f"{name}.in_proj_{p}": n for p, n in widths.items()}
+        )
+        taps = weights.tensor(f"{name}.conv1d.weight", shape.channels, 1, shape.taps)
+        self._conv = weights.constant(taps[:, 0].T)
+        self._decay = [
+            weights.constant(weights.tensor(f"{name}.{p}", heads)) for p in ("A_log", "dt_bias")
+        ]
+        self._norm = Norm(weights, f"{name}.norm", shape.value_size, arch.norm_eps)
+        self._out = weights.linear(self._width, {f"{name}.out_proj": arch.hidden_size})
+
+    def __call__(self, x: Array, residual: Array, batch: Batch) -> Array:
+        kernels, shape, states = self._kernels, self._shape, batch.states[self._index]
+        heads, (a_log, dt_bias) = shape.value_heads, self._decay
+        all_four = kernels.linear(x, *self._in)
+        qkv, z = all_four[:, : shape.channels], all_four[:, shape.channels : -2 * heads]
+        a, b = all_four[:, -2 * heads : -heads], all_four[:, -heads:]
+        mixed = kernels.empty(len(x), self._width)
+        for rows, handle, save_to in batch.runs:
+            memory = states[handle, : shape.recurrent_floats].reshape(heads, -1)
+            last_inputs = states[handle, shape.recurrent_floats :].reshape(
+                shape.taps - 1, shape.channels
+            )
+            convolved = kernels.causal_conv(qkv[rows], self._conv, last_inputs)
+            kernels.gdn(convolved, a[rows], b[rows], a_log, dt_bias, memory, shape, mixed[rows])
+            if save_to is not None:
+                states[save_to] = states[handle]
+        return kernels.linear(kernels.gate(self._norm(mixed), z, "silu"), *self._out, residual)
+
+
+def build(arch: Architecture, weights: Weights) -> Decoder:
+    def make_mixer(layer: int) -> Mixer:
+        return (GatedDeltaNet if arch.is_recurrent[layer] else GatedAttention)(arch, weights, layer)
+
+    return Decoder(arch, weights, make_mixer, NORM_OFFSET)

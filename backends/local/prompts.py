@@ -1,0 +1,155 @@
+"""From a request to token ids, and to the places where a later request may part from them."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import orjson
+from transformers import AutoTokenizer
+
+from continuum.backends.local.files import ModelFiles
+from continuum.backends.local.template import ChatTemplate
+from continuum.calls import Message, Request
+from continuum.concurrency import ForkSafe
+from continuum.errors import InvalidRequest, describe
+from continuum.keys import common_prefix_len, digest
+from continuum.protocols import UNKNOWN
+
+MIN_PARAGRAPH_TOKENS = 64
+"""A user message's last paragraph earns a checkpoint if at least this much comes before it."""
+_NUM_REMEMBERED = 64
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    text: str = ""
+    ends: Sequence[int] = ()
+    """Where in the text each token ends."""
+
+    def tokens_within(self, num_chars: int) -> int:
+        return bisect_right(self.ends, num_chars)
+
+
+class Prompts:
+    def __init__(self, files: ModelFiles, vocab_size: int, context_tokens: int) -> None:
+        self._folder, self._vocab_size, self._context_tokens = (
+            files.folder,
+            vocab_size,
+            context_tokens,
+        )
+        self._recent: OrderedDict[bytes, Encoded] = OrderedDict()
+        self._guard = ForkSafe()
+        self.tokenizer: Any = None
+        """The `tokenizers` object; None for a checkpoint that takes only token ids."""
+        self.eos_ids: set[int] = set()
+        if files.has_tokenizer:
+            try:
+                full = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+                self.tokenizer = full.backend_tokenizer
+            except Exception as error:
+                raise InvalidRequest(
+                    f"the tokenizer in {files.folder} cannot be loaded: {describe(error)}"
+                ) from error
+            self.tokenizer.no_truncation()
+            self.tokenizer.no_padding()
+            self.eos_ids = {full.eos_token_id} - {None}
+            self._template = ChatTemplate(full, str(files.folder))
+
+    def encode(self, request: Request) -> Encoded:
+        encoded = (
+            Encoded(request.prompt) if isinstance(request.prompt, list) else self._encode(request)
+        )
+        ids = encoded.ids
+        if not ids:
+            raise InvalidRequest("the prompt has no tokens")
+        if len(ids) >= self._context_tokens:
+            raise self._too_long(f"{len(ids)} tokens")
+        if not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            bad = next(token for token in ids if not 0 <= token < self._vocab_size)
+            raise InvalidRequest(f"token id {bad} is outside the vocabulary of {self._vocab_size}")
+        return encoded
+
+    def _encode(self, request: Request, *, foreseen: bool = False) -> Encoded:
+        if self.tokenizer is None:
+            raise InvalidRequest(f"{self._folder} has no tokenizer; give generate token ids")
+        shaping = [request.options.get(name) for name in ("tools", "chat_template_kwargs")]
+        key = digest(orjson.dumps([request.prompt, request.messages, shaping, foreseen]))
+        if (encoded := self._recent.get(key)) is None:
+            is_raw = isinstance(request.prompt, str)
+            text = (
+                str(request.prompt)
+                if is_raw
+                else self._template.render(request.messages, request.options, quiet=foreseen)
+            )
+            text = text.partition(UNKNOWN)[0] if foreseen else text
+            if len(text) > 8 * self._context_tokens and len(text) > self._most_chars:
+                raise self._too_long(f"{len(text)} characters")
+            # A chat template writes its own special tokens.
+            tokens = self.tokenizer.encode(text, add_special_tokens=is_raw)
+            encoded = Encoded(tokens.ids, text, [end for _, end in tokens.offsets])
+        with self._guard.lock:
+            self._recent[key] = self._recent.pop(key, encoded)
+            if len(self._recent) > _NUM_REMEMBERED:
+                self._recent.popitem(last=False)
+        return encoded
+
+    @cached_property
+    def _most_chars(self) -> int:
+        """No longer text can fit the context, so it need not be tokenised to be refused."""
+        return self._context_tokens * max(map(len, self.tokenizer.get_vocab()))
+
+    def _too_long(self, size: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"the prompt has {size}, which leaves no room in the model's context of "
+            f"{self._context_tokens} tokens"
+        )
+
+    def known_prefixes(self, requests: Iterable[Request]) -> list[list[int]]:
+        """Of each foreseen request, the tokens that are sure to begin its prompt."""
+        prefixes = []
+        for request in requests:
+            try:
+                encoded = self._encode(request, foreseen=True)
+            except InvalidRequest:
+                continue  # it will fail in its turn
+            # White space at the end may join the first word of what follows.
+            prefixes.append(encoded.ids[: encoded.tokens_within(len(encoded.text.rstrip(" ")))])
+        return prefixes
+
+    def resume_points(
+        self, request: Request, encoded: Encoded, forecast: Iterable[Request]
+    ) -> set[int]:
+        """Where a hybrid model should save state, besides at the ends of prompt and reply."""
+        points = {common_prefix_len(encoded.ids, other) for other in self.known_prefixes(forecast)}
+        if request.prompt is not None:
+            return points
+
+        def shared_chars(messages: list[Message]) -> int:
+            try:
+                other = self._template.render(messages, request.options, quiet=True)
+            except InvalidRequest:
+                return 0
+            return common_prefix_len(encoded.text, other)
+
+        messages, roles = request.messages, [message["role"] for message in request.messages]
+        question, answer = ({"role": role, "content": UNKNOWN} for role in ("user", "assistant"))
+        num_system = next(
+            (n for n, role in enumerate(roles) if role not in ("system", "developer")), 0
+        )
+        places = [shared_chars([*messages[:num_system], question])]
+        places.append(shared_chars([*messages, answer, question]))  # the stable boundary
+        if "user" in roles:
+            last_user = len(roles) - 1 - roles[::-1].index("user")
+            places.append(start := shared_chars([*messages[:last_user], question]))
+            # "A document or some examples, a blank line, the question" is the commonest message.
+            if (
+                last_user == len(roles) - 1
+                and (blank := encoded.text.rfind("\n\n", start, places[1] - 2)) > 0
+            ):
+                before = encoded.tokens_within(blank) - encoded.tokens_within(start)
+                places += [blank + 2] * (before >= MIN_PARAGRAPH_TOKENS)
+        return points | set(map(encoded.tokens_within, places))
