@@ -1,0 +1,66 @@
+"""What all commands share: options, output in which users' text stays text, and errors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import orjson
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from continuum.metrics.summary import printable
+
+DEFAULT_STORE = "continuum.db"
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+StoreOption = Annotated[str, typer.Option("--store", "-s", help="The SQLite file.")]
+StoreArgument = Annotated[
+    str | None, typer.Argument(metavar="[STORE]", help="The SQLite file; the same as --store.")
+]
+
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def say(text: object, style: str = "", *, console: Console = out) -> None:
+    console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    """One line. JSON escapes the C0 controls but not the C1 ones, which terminals obey too."""
+    text = orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS).decode()
+    sys.stdout.write(text.translate({code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}) + "\n")
+    sys.stdout.flush()
+
+
+def print_table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """A column whose name starts with ">" is aligned to the right."""
+    table = Table(
+        title=Text(printable(title), "bold"), title_justify="left", box=None, header_style="dim"
+    )
+    for name in columns:
+        table.add_column(
+            name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    out.print(table)
+    out.print()
+
+
+def progress() -> Progress:
+    """On standard error, and only in a terminal."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    return Progress(
+        *columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False
+    )

@@ -1,0 +1,149 @@
+"""Lends a session's tiers to one run of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from continuum.calls import Reply, Request
+from continuum.concurrency import Cancellation
+from continuum.errors import ContinuumError, InvalidRequest
+from continuum.graph.host import LlmWork, Outline
+from continuum.keys import digest
+from continuum.metrics.observer import NodeEvent
+from continuum.pipeline.call import Call, make_call
+from continuum.pipeline.runtime import Runtime
+from continuum.pipeline.step import Step, finish, make_context
+from continuum.policy import ReusePolicyKind
+from continuum.protocols import Backend, Context
+from continuum.stored import StoredReply
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+Forecast = Callable[[], Sequence[Outline]]
+
+
+class GraphHost:
+    def __init__(
+        self,
+        runtime: Runtime,
+        namespace: str,
+        defaults: Mapping[str, Any],
+        loop: AbstractEventLoop | None = None,
+    ) -> None:
+        runtime.catch_up()
+        self.cancellation = Cancellation()
+        self._runtime, self._namespace, self._defaults, self._loop = (
+            runtime,
+            namespace,
+            defaults,
+            loop,
+        )
+        self._listeners: dict[str, tuple[Backend, Context] | None] = {}
+
+    def _make_call(self, messages: list[Any], options: Mapping[str, Any]) -> Call:
+        return make_call("messages", messages, {**self._defaults, **options}, self._namespace)
+
+    def call(self, work: LlmWork) -> Reply:
+        call = self._make_call(work.messages, work.options)
+        call.name = call.path = work.path
+        call.frame, call.sources = work.frame, work.sources
+        forecast = partial(self._requests, call.model, work.forecast)
+        step = Step(self._runtime, call, self.cancellation, forecast, work.on_dispatch)
+        return finish(step.run(streams=False))
+
+    def _calls(self, forecast: Forecast) -> Iterator[Call]:
+        for outline in forecast():
+            with suppress(ContinuumError):  # a faulty node fails in its turn
+                call = self._make_call(*outline)
+                if call.cache in ("use", "state", "refresh"):
+                    yield call
+
+    def _requests(self, model: str, forecast: Forecast) -> list[Request]:
+        requests = []
+        for call in self._calls(forecast):
+            with suppress(ContinuumError):
+                if call.model == model:
+                    requests.append(call.request())
+        return requests
+
+    def foresee(self, forecast: Forecast) -> None:
+        # Only models that the session has already used: naming one may mean downloading it.
+        for model, identity in self._runtime.models.in_use().items():
+            if model not in self._listeners:
+                backend = self._runtime.models.backends.find(model)
+                call = self._make_call([], {"model": model})
+                requests = partial(self._requests, model, forecast)
+                context = make_context(self._runtime, call, identity, self.cancellation, requests)
+                is_used = context.policy.kind is not ReusePolicyKind.NEVER
+                self._listeners[model] = (backend, context) if backend and is_used else None
+            if listener := self._listeners[model]:
+                listener[0].foresee(model.partition(":")[2], listener[1])
+
+    def _memoises_tools(self, *modes: str) -> bool:
+        is_never = self._runtime.policy.kind is ReusePolicyKind.NEVER
+        return not is_never and (self._defaults.get("cache") or "use") in modes
+
+    def recall_tool(self, key: bytes) -> bytes | None:
+        runtime = self._runtime
+        if runtime.memo is None or not self._memoises_tools("use", "reply", "only"):
+            return None
+        runtime.catch_up()
+        entry = runtime.memo.get(key := digest("tool", self._namespace, key))
+        if not isinstance(entry, StoredReply):
+            return None
+        if not runtime.replays_only and entry.has_expired(
+            runtime.clock(), self._defaults.get("ttl")
+        ):
+            return None
+        runtime.memo.count_use(key)
+        return entry.reply
+
+    def remember_tool(self, key: bytes, value: bytes) -> None:
+        if self._runtime.memo is not None and self._memoises_tools("use", "reply", "refresh"):
+            now, ttl = float(self._runtime.clock()), self._defaults.get("ttl")
+            key, expires_at = (
+                digest("tool", self._namespace, key),
+                None if ttl is None else now + ttl,
+            )
+            self._runtime.memo.put(
+                StoredReply(key, self._namespace, "tool", "", now, expires_at, value)
+            )
+
+    def recall(self, query: str, k: int) -> list[Any]:
+        graph, embedder = self._runtime.memory_graph, self._runtime.embedder
+        if graph is None or embedder is None:
+            raise InvalidRequest(
+                "recall needs a memory graph and an embedding provider: open the session with "
+                "semantic=True, or call set_memory_graph"
+            )
+        self._runtime.catch_up()
+        return graph.recall(query, embedder, self._namespace, k)
+
+    def read_journal(self, key: bytes) -> bytes | None:
+        return self._runtime.journal().get(digest(self._namespace, key))
+
+    def write_journal(self, key: bytes, value: bytes, reply: Reply | None) -> None:
+        model = self._runtime.models.in_use().get(reply.step.model, "") if reply else ""
+        step_id = reply.step.id if reply else ""
+        self._runtime.journal().put(
+            digest(self._namespace, key), value, self._namespace, model, step_id
+        )
+
+    def resolve(self, awaitable: Any) -> Any:
+        import asyncio
+
+        async def wait() -> Any:
+            return await awaitable
+
+        if self._loop is None:
+            return asyncio.run(wait())
+        future = asyncio.run_coroutine_threadsafe(wait(), self._loop)
+        self.cancellation.on_request(future.cancel)
+        return future.result()
+
+    def report(self, event: NodeEvent) -> None:
+        self._runtime.tell_observer("on_node", event)

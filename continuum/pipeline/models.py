@@ -1,0 +1,68 @@
+"""From a model string to its backend and identity."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from continuum.errors import CacheMiss, ContinuumError
+from continuum.protocols import Backend
+from continuum.registry import BackendRegistry
+
+if TYPE_CHECKING:
+    from continuum.store.facts import FactRows
+
+_IDENTITIES_KEPT = 16
+_MAX_FACTS = 4096
+
+
+class ModelDirectory:
+    """It also remembers what each string has stood for, and is the backends' `Facts`."""
+
+    def __init__(self, backends: BackendRegistry, rows: FactRows | None = None) -> None:
+        self.backends, self.rows = backends, rows
+        self._facts: dict[str, str] = {}
+        self._current: dict[str, str] = {}
+
+    def recall(self, key: str) -> str | None:
+        return (self.rows.get(key) if self.rows else None) or self._facts.get(key)
+
+    def remember(self, key: str, value: str) -> None:
+        if len(self._facts) >= _MAX_FACTS:
+            self._facts.clear()
+            self._current.clear()
+        self._facts[key] = value
+        if self.rows:
+            self.rows.put(key, value)
+
+    def facts(self) -> dict[str, str]:
+        return {**self._facts, **(self.rows.items() if self.rows else {})}
+
+    def in_use(self) -> dict[str, str]:
+        """The identity of each model that has been resolved."""
+        return self._current.copy()
+
+    def identities(self, model: str) -> list[str]:
+        """All that this string has stood for, the newest last."""
+        return (self.recall(f"identities of {model!a}") or "").splitlines()
+
+    def resolve(
+        self, model: str, offline: bool, given: Backend | None = None
+    ) -> tuple[Backend | None, str]:
+        """Offline, a model that is not here has no backend, and its last known identity."""
+        try:
+            backend, name = (
+                (given, model.partition(":")[2]) if given else self.backends.resolve(model)
+            )
+            identity = model.removesuffix(name) + backend.identify(name, self, offline)
+        except ContinuumError as error:
+            if not offline:
+                raise
+            if known := self.identities(model):
+                return None, known[-1]
+            raise CacheMiss(f"no reply of {model!r} is stored, and {error}") from error
+        if self._current.get(model) != identity:
+            if (known := self.identities(model))[-1:] != [identity]:
+                newest = [*(old for old in known if old != identity), identity][-_IDENTITIES_KEPT:]
+                self.remember(f"identities of {model!a}", "\n".join(newest))
+            self._current[model] = identity
+        return backend, identity

@@ -1,0 +1,205 @@
+"""All that a session and its views share: tiers, store, policy and metrics."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from continuum.calls import ReuseStepRecord
+from continuum.concurrency import Cancellation, ForkSafe
+from continuum.context import KVCacheIndex
+from continuum.errors import InvalidRequest, describe, warn
+from continuum.metrics.observer import ReuseObserver
+from continuum.metrics.summary import Summary
+from continuum.metrics.totals import CacheTierStats, ReuseMetrics
+from continuum.pipeline.draws import DrawNumbers
+from continuum.pipeline.models import ModelDirectory
+from continuum.policy import ReusePolicy
+from continuum.registry import BackendRegistry
+from continuum.scope import Scope
+from continuum.tiers.inflight import CallsInFlight
+from continuum.tiers.layers import LayerKVCacheIndex
+from continuum.tiers.memo import MemoTable
+from continuum.tiers.memory_graph import MemoryGraphStore
+from continuum.tiers.semantic import (
+    EmbeddingProvider,
+    SemanticCacheIndex,
+    SentenceTransformerEmbeddings,
+)
+
+if TYPE_CHECKING:
+    from continuum.store.history import History
+    from continuum.store.journal import Journal
+    from continuum.store.store import Store
+
+MAX_ENTRIES = 65_536
+MEMO_SHARE, SEMANTIC_SHARE = 32, 8
+"""These tiers get one part in this many of a session's memory."""
+_JOURNAL_BYTES = 256 * 10**6
+
+
+class Runtime(ForkSafe):
+    def __init__(self, session_id: str, backends: BackendRegistry, cache: KVCacheIndex) -> None:
+        super().__init__(lock_rank=0)
+        self.cache = cache
+        self.clock: Callable[[], float] = time.time
+        self.models = ModelDirectory(backends)
+        self.metrics = ReuseMetrics(session_id)
+        self.policy = ReusePolicy.always()
+        self.observer: ReuseObserver | None = None
+        self.memo: MemoTable | None = None
+        self.layers: LayerKVCacheIndex | None = None
+        self.semantic: SemanticCacheIndex | None = None
+        self.embedder: EmbeddingProvider | None = SentenceTransformerEmbeddings()
+        self.memory_graph: MemoryGraphStore | None = None
+        self.in_flight = CallsInFlight()
+        self.draws = DrawNumbers()
+        self.store: Store | None = None
+        self.history: History | None = None
+        self.replays_samples = self.replays_only = self.is_closed = False
+        self.active: dict[object, Cancellation] = {}
+        """The steps that are waiting for a backend."""
+        self._journal: Journal | None = None
+        self._observer_has_failed = False
+        self.after_fork()
+
+    def attach_store(self, store: Store, memory_bytes: int, semantic_mode: str | None) -> None:
+        from continuum.store.blobs import FolderBlobs
+        from continuum.store.facts import FactRows
+        from continuum.store.history import History
+        from continuum.store.journal import Journal
+        from continuum.store.replies import ReplyRows
+
+        memo_bytes = max(1, memory_bytes // MEMO_SHARE)
+        semantic_bytes = max(1, memory_bytes // SEMANTIC_SHARE) if semantic_mode else 0
+        self.store, self.clock = store, store.clock
+        self.cache = KVCacheIndex(
+            MAX_ENTRIES, memory=max(1, memory_bytes - memo_bytes - semantic_bytes)
+        )
+        if semantic_mode:
+            self.semantic = SemanticCacheIndex(
+                mode=semantic_mode, memory=semantic_bytes, store=store
+            )
+            self.memory_graph = MemoryGraphStore(store=store)
+        self.memo = MemoTable(memory=memo_bytes, rows=ReplyRows(store))
+        self.layers = LayerKVCacheIndex(store=store)
+        self.history, self._journal, self.models.rows = (
+            History(store),
+            Journal(store),
+            FactRows(store),
+        )
+        if isinstance(store.blobs, FolderBlobs) and not store.readonly:
+            self.in_flight = CallsInFlight(store.blobs.lock)
+        store.notices.listen(self.drop_from_memory)
+
+    def after_fork(self) -> None:
+        self._step_ids = map(f"{os.urandom(6).hex()}-{{}}".format, itertools.count(1))
+        self.active = {}
+
+    def next_step_id(self) -> str:
+        return next(self._step_ids)
+
+    def catch_up(self) -> None:
+        """To be called before any tier is read: other processes may have had things forgotten."""
+        if self.is_closed:
+            raise InvalidRequest("the session is closed")
+        if self.store:
+            self.store.notices.deliver()
+
+    def journal(self) -> Journal:
+        """The store's; a session with no store keeps one in memory."""
+        from continuum.store.journal import Journal
+        from continuum.store.store import Store
+
+        with self.lock:
+            self._journal = self._journal or Journal(Store(None, _JOURNAL_BYTES))
+            return self._journal
+
+    def record(self, step: ReuseStepRecord, model_identity: str) -> None:
+        self.metrics.record(step)
+        if self.history:
+            self.history.add(step, model_identity)
+        if self.observer:
+            for lookup in step.lookups:
+                self.tell_observer("on_lookup", step, lookup)
+
+    def find_step(self, step_id: str) -> ReuseStepRecord:
+        recent = next((step for step in self.metrics.steps if step.id == step_id), None)
+        if step := recent or (self.history and self.history.find(step_id)):
+            return step
+        raise InvalidRequest(f"there is no step with the id {step_id!r}")
+
+    def tell_observer(self, method: str, *arguments: object) -> None:
+        try:
+            if hear := getattr(self.observer, method, None):
+                hear(*arguments)
+        except Exception as error:
+            if not self._observer_has_failed:
+                self._observer_has_failed = True
+                warn(f"the observer failed in {method}, and the run goes on: {describe(error)}")
+
+    def stats(self) -> list[CacheTierStats]:
+        if not self.is_closed:
+            self.catch_up()
+        with self.cache.lock:
+            kept = [(c.num_pages, c.num_checkpoints, c.spec) for c in self.cache.coordinators()]
+        capacity = self.cache.max_entries
+        pages = sum(n for n, _, _ in kept), capacity, sum(n * s.page_bytes for n, _, s in kept)
+        states = (
+            sum(n for _, n, _ in kept),
+            capacity,
+            sum(n * s.checkpoint_bytes for _, n, s in kept),
+        )
+        tiers = (self.memo, self.semantic, self.layers, self.memory_graph)
+        attached = [tier.stats() for tier in tiers if tier is not None]
+        return [
+            CacheTierStats("prefix_kv", *pages),
+            CacheTierStats("gdn_state", *states),
+            *attached,
+        ]
+
+    def summary(self) -> Summary:
+        place = self.store.path if self.store and self.store.path else "memory"
+        title = f"Session {self.metrics.session_id!r} on {place}"
+        return (
+            Summary(f"{title}, closed", [])
+            if self.is_closed
+            else Summary(
+                title, [*self.metrics.summary().rows, *map(CacheTierStats.row, self.stats())]
+            )
+        )
+
+    def drop_from_memory(self, scope: Scope) -> int:
+        if scope.kind != "key":
+            self.cache.clear(**({} if scope.kind == "all" else {scope.kind: scope.subject}))
+        return max(
+            (tier.drop(scope) for tier in (self.memo, self.semantic) if tier is not None), default=0
+        )
+
+    def forget(self, scope: Scope, step_id: str = "") -> int:
+        """Counts the replies that it removed."""
+        self.catch_up()
+        self.flush()
+        keepers = (self, self.layers, self.memory_graph, self._journal)
+        stores = [keeper.store for keeper in keepers if keeper is not None]
+        in_memory = 0 if self.store and self.store.readonly else self.drop_from_memory(scope)
+        stored = sum(store.forget(scope, step_id) for store in dict.fromkeys(stores) if store)
+        return max(in_memory, stored)
+
+    def flush(self) -> None:
+        for writer in (self.layers, self.memory_graph, self.history):
+            if writer is not None:
+                writer.flush()
+
+    def close(self) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
+        for cancellation in list(self.active.values()):
+            cancellation.request()
+        self.flush()
+        if self.store:
+            self.store.close()

@@ -1,0 +1,51 @@
+"""One call's dealings with the semantic tier."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from continuum.calls import Reason, Reply, Request
+from continuum.pipeline.call import Call
+from continuum.pipeline.runtime import Runtime
+from continuum.stored import StoredReply
+from continuum.tiers.question import Outcome, Question, question_of
+from continuum.tiers.semantic import EmbeddingProvider, SemanticCacheIndex
+
+
+@dataclass(frozen=True, slots=True)
+class Similar:
+    index: SemanticCacheIndex
+    embedder: EmbeddingProvider
+    call: Call
+    identity: str
+
+    @classmethod
+    def attached(cls, runtime: Runtime, call: Call, identity: str) -> Self | None:
+        if runtime.semantic is None or runtime.embedder is None:
+            return None
+        return cls(runtime.semantic, runtime.embedder, call, identity)
+
+    def _question(self, request: Request) -> Question | Outcome:
+        if not self.call.semantic:
+            return Outcome(Reason.POLICY, "semantic=False")
+        question = question_of(request, self.identity, self.call.namespace, self.call.frame)
+        return Outcome(Reason.NOT_APPLICABLE, question) if isinstance(question, str) else question
+
+    def look_up(
+        self, request: Request, why_unusable: Callable[[StoredReply], Reason | None]
+    ) -> Outcome:
+        if isinstance(question := self._question(request), Outcome):
+            return question
+        return self.index.lookup(question, self.embedder, why_unusable)
+
+    def learn(
+        self, request: Request, reply: Reply, entry: StoredReply, outcome: Outcome | None
+    ) -> Outcome | None:
+        """A tool call's arguments come from the very words asked, so it is never served loosely."""
+        question = self._question(request)
+        if isinstance(question, Outcome) or reply.tool_calls:
+            self.index.forget(entry.key)  # an earlier reply to this request has been superseded
+            return None
+        return self.index.learn(question, self.embedder, outcome, entry)

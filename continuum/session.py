@@ -1,0 +1,356 @@
+"""The session: runs calls and graphs through the tiers."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
+
+from continuum.calls import Message, Reply, ReuseStepRecord
+from continuum.concurrency import Cancellation
+from continuum.context import KVCacheIndex
+from continuum.errors import InvalidRequest
+from continuum.graph import Graph
+from continuum.graph.interpreter import run_graph
+from continuum.metrics.observer import NodeEvent, ReuseObserver
+from continuum.metrics.totals import CacheTierStats, ReuseMetrics
+from continuum.pipeline.call import Call, check_namespace, check_own_options, make_call
+from continuum.pipeline.graph_host import GraphHost
+from continuum.pipeline.runtime import Runtime
+from continuum.pipeline.step import Step, Steps, finish
+from continuum.pipeline.streams import AsyncStream, Stream, in_thread
+from continuum.policy import ReusePolicy
+from continuum.registry import BackendRegistry
+from continuum.scope import Scope
+from continuum.sizes import parse_size
+from continuum.tiers.layers import LayerKVCacheIndex
+from continuum.tiers.memo import MemoTable
+from continuum.tiers.memory_graph import MemoryGraphStore
+from continuum.tiers.semantic import EmbeddingProvider, SemanticCacheIndex
+from continuum.tiers.semantic.embeddings import as_provider
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+Inputs = Mapping[Any, Any]
+
+
+class Session:
+    """Safe across threads. Built directly, it has tiers 1 and 2 in memory; see also `open`."""
+
+    def __init__(
+        self,
+        id: str = "default",
+        backends: BackendRegistry | None = None,
+        max_cache_entries: int | KVCacheIndex = 8192,
+        *,
+        external_cache: KVCacheIndex | None = None,
+    ) -> None:
+        cache = _of_type(KVCacheIndex, external_cache, "external_cache") or max_cache_entries
+        self._runtime = Runtime(
+            _of_type(str, id, "id") or "",
+            _of_type(BackendRegistry, backends, "backends") or BackendRegistry(),
+            cache if isinstance(cache, KVCacheIndex) else KVCacheIndex(cache),
+        )
+        self._namespace = ""
+        self._defaults: Mapping[str, Any] = {}
+        self._is_view = False
+
+    @classmethod
+    def open(
+        cls,
+        store: Location,
+        *,
+        id: str = "default",
+        backends: BackendRegistry | None = None,
+        namespace: str = "",
+        semantic: bool | Literal["consensus", "shadow"] = False,
+        sampled: Literal["fresh", "replay"] = "fresh",
+        memory: int | str = "2GB",
+        disk: int | str = "20GB",
+        readonly: bool = False,
+        clock: Callable[[], float] = time.time,
+        **call_defaults: Any,
+    ) -> Self:
+        """A session with the memo and layer tiers, kept in a SQLite file and a folder beside it.
+
+        With `cache="only"` and `readonly=True` it replays: no call can reach a backend.
+        """
+        from continuum.store.store import Store
+
+        memory_bytes, disk_bytes = parse_size(memory, "memory"), parse_size(disk, "disk")
+        if sampled not in ("fresh", "replay"):
+            raise InvalidRequest(f"sampled must be 'fresh' or 'replay', not {sampled!r}")
+        if not isinstance(semantic, bool) and semantic not in ("consensus", "shadow"):
+            raise InvalidRequest(
+                f"semantic must be True, False, 'consensus' or 'shadow', not {semantic!r}"
+            )
+        check_own_options(call_defaults)
+        session = cls(id, backends)
+        session._namespace, session._defaults = check_namespace(namespace), call_defaults
+        runtime = session._runtime
+        opened = Store.open(store, disk_bytes, readonly=readonly, clock=clock)
+        runtime.attach_store(
+            opened, memory_bytes, "verify" if semantic is True else semantic or None
+        )
+        runtime.replays_samples = sampled == "replay"
+        runtime.replays_only = readonly and call_defaults.get("cache") == "only"
+        return session
+
+    def using(self, namespace: str | None = None, **call_defaults: Any) -> Self:
+        """An unchanging view with its own namespace and defaults, on the same tiers and metrics."""
+        check_own_options(call_defaults)
+        view = copy.copy(self)
+        view._namespace = self._namespace if namespace is None else check_namespace(namespace)
+        view._defaults, view._is_view = {**self._defaults, **call_defaults}, True
+        return view
+
+    def close(self) -> None:
+        """Cancels what is running and finishes writing. On a view it does nothing."""
+        if not self._is_view:
+            self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await in_thread(self.close, Cancellation())
+
+    def __repr__(self) -> str:
+        return self._runtime.summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._runtime.summary().html()
+
+    # Running
+
+    def run(
+        self, graph: Graph, inputs: Inputs | None = None, run_id: str | None = None
+    ) -> list[Any]:
+        """The values of the graph's outputs. `inputs` may give any node's value, by node or name.
+
+        With a `run_id`, every finished node is journalled, and the same id resumes.
+        """
+        return self._run(
+            graph, inputs, run_id, GraphHost(self._runtime, self._namespace, self._defaults)
+        )
+
+    def chat(
+        self, messages: Sequence[Message], *, model: str | None = None, **options: Any
+    ) -> Reply:
+        """The reply to OpenAI-style messages. The model may be left to the session's defaults."""
+        return finish(
+            self._steps(self._call("messages", messages, model, options), Cancellation(), False)
+        )
+
+    def generate(
+        self, prompt: str | Sequence[int], *, model: str | None = None, **options: Any
+    ) -> Reply:
+        """Continues text or token ids, with no chat template."""
+        return finish(
+            self._steps(self._call("prompt", prompt, model, options), Cancellation(), False)
+        )
+
+    def stream(
+        self, messages: Sequence[Message], *, model: str | None = None, **options: Any
+    ) -> Stream:
+        call, cancellation = self._call("messages", messages, model, options), Cancellation()
+        return Stream(self._steps(call, cancellation, True), cancellation)
+
+    async def arun(
+        self, graph: Graph, inputs: Inputs | None = None, run_id: str | None = None
+    ) -> list[Any]:
+        import asyncio
+
+        host = GraphHost(self._runtime, self._namespace, self._defaults, asyncio.get_running_loop())
+        return await in_thread(partial(self._run, graph, inputs, run_id, host), host.cancellation)
+
+    async def achat(
+        self, messages: Sequence[Message], *, model: str | None = None, **options: Any
+    ) -> Reply:
+        return await self._await(self._call("messages", messages, model, options))
+
+    async def agenerate(
+        self, prompt: str | Sequence[int], *, model: str | None = None, **options: Any
+    ) -> Reply:
+        return await self._await(self._call("prompt", prompt, model, options))
+
+    def astream(
+        self, messages: Sequence[Message], *, model: str | None = None, **options: Any
+    ) -> AsyncStream:
+        return AsyncStream(self.stream(messages, model=model, **options))
+
+    def _call(
+        self, kind: str, content: object, model: str | None, options: Mapping[str, Any]
+    ) -> Call:
+        options = {**self._defaults, **options, "model": model or self._defaults.get("model")}
+        return make_call(kind, content, options, self._namespace)
+
+    async def _await(self, call: Call) -> Reply:
+        cancellation = Cancellation()
+        return await in_thread(
+            partial(finish, self._steps(call, cancellation, False)), cancellation
+        )
+
+    def _steps(self, call: Call, cancellation: Cancellation, streams: bool) -> Steps:
+        """A single call is a run of one node."""
+        runtime, started_at = self._runtime, time.time()
+        try:
+            reply = yield from Step(runtime, call, cancellation).run(streams)
+        except Exception as error:
+            event = NodeEvent(call.name, "llm", started_at, time.time() - started_at, error=error)
+            runtime.tell_observer("on_node", event)
+            raise
+        runtime.metrics.count_run()
+        if runtime.observer:
+            event = NodeEvent(call.name, "llm", started_at, reply.step.seconds, reply.step)
+            runtime.tell_observer("on_node", event)
+        return reply
+
+    def _run(
+        self, graph: Graph, inputs: Inputs | None, run_id: str | None, host: GraphHost
+    ) -> list[Any]:
+        outputs = run_graph(graph, inputs, run_id, host)
+        self._runtime.metrics.count_run()
+        return outputs
+
+    # Policy and tiers
+
+    def _changing(self) -> Runtime:
+        if self._is_view:
+            raise InvalidRequest(
+                "a view cannot be changed; change its session, or make another view"
+            )
+        return self._runtime
+
+    def policy(self) -> ReusePolicy:
+        return self._runtime.policy
+
+    def set_policy(self, policy: ReusePolicy) -> None:
+        self._changing().policy = _of_type(ReusePolicy, policy, "policy") or ReusePolicy.always()
+
+    def cache_namespace(self) -> str:
+        return self._namespace
+
+    def set_cache_namespace(self, namespace: str) -> None:
+        self._changing()
+        self._namespace = check_namespace(namespace)
+
+    def cache(self) -> KVCacheIndex:
+        return self._runtime.cache
+
+    def cache_size(self) -> int:
+        """How many pages and checkpoints are in memory."""
+        return self._runtime.cache.size()
+
+    def memo_table(self) -> MemoTable | None:
+        return self._runtime.memo
+
+    def set_memo_table(self, table: MemoTable | None) -> None:
+        self._changing().memo = _of_type(MemoTable, table, "table")
+
+    def semantic_cache(self) -> SemanticCacheIndex | None:
+        return self._runtime.semantic
+
+    def set_semantic_cache(self, index: SemanticCacheIndex | None) -> None:
+        self._changing().semantic = _of_type(SemanticCacheIndex, index, "index")
+
+    def set_embedding_provider(
+        self, provider: EmbeddingProvider | Callable[..., Any] | None
+    ) -> None:
+        """The default is all-MiniLM-L6-v2. With None, the semantic tier is skipped."""
+        self._changing().embedder = None if provider is None else as_provider(provider)
+
+    def memory_graph(self) -> MemoryGraphStore | None:
+        return self._runtime.memory_graph
+
+    def set_memory_graph(self, graph: MemoryGraphStore | None) -> None:
+        self._changing().flush()
+        self._runtime.memory_graph = _of_type(MemoryGraphStore, graph, "graph")
+
+    def layer_cache(self) -> LayerKVCacheIndex | None:
+        return self._runtime.layers
+
+    def set_layer_cache(self, index: LayerKVCacheIndex | None) -> None:
+        self._changing().flush()
+        self._runtime.layers = _of_type(LayerKVCacheIndex, index, "index")
+
+    # Inspecting
+
+    def id(self) -> str:
+        return self._runtime.metrics.session_id
+
+    def run_count(self) -> int:
+        return self._runtime.metrics.run_count
+
+    def metrics(self) -> ReuseMetrics:
+        """The live totals."""
+        return self._runtime.metrics
+
+    def reset_metrics(self) -> None:
+        self._runtime.metrics.reset()
+
+    def cache_stats(self) -> list[CacheTierStats]:
+        return self._runtime.stats()
+
+    def observer(self) -> ReuseObserver | None:
+        return self._runtime.observer
+
+    def set_observer(self, observer: ReuseObserver | None) -> None:
+        self._changing().observer = observer
+
+    # Persisting
+
+    def save_cache_metadata(self, path: Location) -> bool:
+        """Writes all tiers to a store, atomically. False, with a warning, if it cannot."""
+        from continuum.pipeline import snapshots
+
+        self._runtime.catch_up()
+        return snapshots.save(self._runtime, path)
+
+    def load_cache_metadata(self, path: Location) -> bool:
+        """Merges a store into the attached tiers. False if there is no such file."""
+        from continuum.pipeline import snapshots
+
+        self._runtime.catch_up()
+        return snapshots.load(self._runtime, path)
+
+    def forget(
+        self,
+        step: ReuseStepRecord | str | None = None,
+        *,
+        namespace: str | None = None,
+        model: str | None = None,
+        derived: bool = True,
+    ) -> int:
+        """Removes a step's reply, or all of a namespace or model, in every process's memory too.
+
+        With a memory graph, what was `derived` from the step goes too. Counts the replies.
+        """
+        runtime = self._runtime
+        if sum(subject is not None for subject in (step, namespace, model)) != 1:
+            raise InvalidRequest("forget takes exactly one of step, namespace and model")
+        if namespace is not None:
+            return runtime.forget(Scope("namespace", check_namespace(namespace)))
+        if model is not None:
+            return sum(
+                runtime.forget(Scope("model", one)) for one in runtime.models.identities(model)
+            )
+        record = step if isinstance(step, ReuseStepRecord) else runtime.find_step(str(step))
+        doomed = runtime.memory_graph.derived(record) if derived and runtime.memory_graph else {}
+        doomed[record.key] = record.id
+        return sum(runtime.forget(Scope("key", key), step_id) for key, step_id in doomed.items())
+
+
+def _of_type(kind: type[T], value: object, name: str) -> T | None:
+    if value is None or isinstance(value, kind):
+        return value
+    raise InvalidRequest(f"{name} must be a {kind.__name__}, not {value!r:.80}")
