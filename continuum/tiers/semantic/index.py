@@ -1,17 +1,23 @@
-"""The interface that the pipeline calls."""
+"""The semantic tier: which earlier reply, if any, answers a question."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from continuum.calls import Reason
 from continuum.concurrency import ForkSafe
+from continuum.errors import describe
+from continuum.keys import digest
 from continuum.metrics.totals import CacheTierStats
 from continuum.scope import Scope
+from continuum.sizes import check_count, parse_size
 from continuum.stored import StoredReply
 from continuum.tiers.question import Outcome, Question
-from continuum.tiers.semantic.embeddings import EmbeddingProvider
+from continuum.tiers.semantic.embeddings import EmbeddingProvider, unit_vectors
+from continuum.tiers.semantic.verifier import EntailmentVerifier
 
 if TYPE_CHECKING:
     from continuum.store.store import Store
@@ -27,9 +33,21 @@ class SemanticCacheIndex(ForkSafe):
         memory: int | str = "256MB",
         store: Store | None = None,
     ) -> None:
-        """`mode` is "verify", "consensus" or "shadow"."""
+        from continuum.store.questions import QuestionRows
+        from continuum.store.store import Store
+        from continuum.tiers.semantic.search import Search
+
         super().__init__()
-        self.max_entries, self.store = max_entries, store
+        self.max_entries = check_count(max_entries, "max_entries")
+        self.threshold, self.mode, self.store = threshold, mode, store
+        memory_bytes = parse_size(memory, "memory")
+        self._rows = QuestionRows(store or Store(None, memory_bytes * 7 // 8))
+        self._search = Search(self._rows, memory_bytes if store else memory_bytes // 8)
+        self._verifier = EntailmentVerifier()
+
+    def _embed(self, question: Question, embedder: EmbeddingProvider) -> tuple[bytes, Any]:
+        [vector] = unit_vectors(embedder.embed([question.text]), 1)
+        return question.scope + digest(embedder.identity, str(len(vector)))[:8], vector
 
     def lookup(
         self,
@@ -38,7 +56,20 @@ class SemanticCacheIndex(ForkSafe):
         is_usable: Callable[[StoredReply], Reason | None],
     ) -> Outcome:
         """Never raises. `is_usable` gives None, or why an entry (expired, refused) is barred."""
-        raise NotImplementedError
+        try:
+            scope, vector = notes = self._embed(question, embedder)
+            miss = Outcome(Reason.FIRST_SEEN)
+            for similarity, near in self._search.nearest(scope, vector, self.threshold)[0][:3]:
+                if barred := is_usable(near.entry):
+                    miss = Outcome(barred)
+                elif (verdict := self._verifier(near.text, question.text)) is True:
+                    reason = Reason.SHADOW if self.mode == "shadow" else Reason.HIT
+                    return Outcome(reason, f"like {near.text!r}", near.entry, similarity, notes)
+                else:
+                    miss = Outcome(Reason.VETO, str(verdict), None, similarity)
+            return replace(miss, notes=notes)
+        except Exception as error:
+            return Outcome(Reason.UNAVAILABLE, describe(error))
 
     def learn(
         self,
@@ -47,23 +78,31 @@ class SemanticCacheIndex(ForkSafe):
         outcome: Outcome | None,
         entry: StoredReply,
     ) -> Outcome | None:
-        """The backend has answered; `outcome` is None if there was no lookup (a refresh).
+        from continuum.store.questions import StoredQuestion
+        from continuum.tiers.semantic.search import pack
 
-        Never raises. Returns the outcome to record: in shadow mode it says whether it matched.
-        """
-        raise NotImplementedError
+        try:
+            scope, vector = (outcome and outcome.notes) or self._embed(question, embedder)
+        except Exception:
+            self.forget(entry.key)
+            return None
+        row = StoredQuestion(scope, question.text, pack(vector), b"", entry)
+        self._rows.put([row], self.max_entries, set())
+        return None
 
     def forget(self, key: bytes) -> None:
-        """Removes the entry of this memo key, if there is one, from memory and the store."""
-        raise NotImplementedError
+        self._rows.remove(Scope("key", key.hex()))
 
     def drop(self, scope: Scope) -> int:
-        """Drops from memory what the scope covers (the store's rows are deleted for it)."""
-        raise NotImplementedError
+        if scope.kind != "key":
+            self._search.clear()
+        return 0 if self.store else self._rows.remove(scope)
 
     def merge(self, source: SemanticCacheIndex) -> None:
-        """Adds all of another's entries, from its memory or store, without embedding anything."""
-        raise NotImplementedError
+        news = (row for row in source._rows if self._rows.is_news(row.entry))
+        while batch := list(islice(news, 256)):
+            self._rows.put(batch, self.max_entries, set())
 
     def stats(self) -> CacheTierStats:
-        raise NotImplementedError
+        count, size_bytes = self._rows.totals()
+        return CacheTierStats("semantic", count, self.max_entries, size_bytes)
