@@ -8,10 +8,12 @@ from typing import NamedTuple
 from sqlalchemy import Connection, RowMapping, bindparam, delete, func, select, true
 
 from continuum.scope import Scope
+from continuum.store.budget import file_bytes
 from continuum.store.schema import questions
 from continuum.store.store import Store
 from continuum.stored import ENTRY_OVERHEAD_BYTES, StoredReply
 
+_MAX_USED = 4096
 _REPLY_FIELDS = tuple(name for name in StoredReply._fields if name in questions.c)
 _IN_SCOPE = questions.c.scope == bindparam("scope")
 _HEADS = (
@@ -28,6 +30,8 @@ _NEAR_SCOPE = (
     .where(questions.c.scope.between(bindparam("low"), bindparam("high")))
     .limit(1)
 )
+_OLDEST = select(questions).order_by(questions.c.id).limit(1)
+_COUNT = select(func.count()).select_from(questions)
 _ID_SPAN = select(
     select(func.max(questions.c.id)).scalar_subquery()
     - select(func.min(questions.c.id)).scalar_subquery()
@@ -55,8 +59,17 @@ def _question(row: RowMapping) -> StoredQuestion:
 class QuestionRows:
     """A row is never changed, and its id is never used again, so ids are safe to remember."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, max_entries: int, max_bytes: int | None = None) -> None:
+        """`max_bytes` is for a store that holds nothing else: by how much it may grow."""
+        self.store, self._max_entries, self._max_bytes = store, max_entries, max_bytes
+        self._empty_bytes = (store.write(file_bytes) or 0) if max_bytes else 0
+        self._used: set[bytes] = set()
+
+    def count_use(self, key: bytes) -> None:
+        """Writes nothing, but spares the row the next time that it is the oldest."""
+        if len(self._used) >= _MAX_USED:
+            self._used.clear()
+        self._used.add(key)
 
     def heads(self, scope: bytes, after: int, length: int) -> Iterator[Sequence[RowMapping]]:
         """In batches, the `id` and the `head` of the vector of each newer row. Not checksummed."""
@@ -86,18 +99,16 @@ class QuestionRows:
         rows = self.store.intact(questions, _BY_KEY, key=entry.key)
         return not rows or rows[0]["created_at"] < entry.created_at
 
-    def put(self, new: Sequence[StoredQuestion], max_entries: int, used: set[bytes]) -> None:
-        """The oldest make room. One whose key is in `used` leaves that set instead, and stays."""
-
+    def put(self, new: Sequence[StoredQuestion]) -> None:
         def write(connection: Connection) -> None:
             for question in new:
                 if self._insert(connection, question):
                     self.store.notices.post(connection, Scope("key", question.entry.key.hex()))
-            if (connection.scalar(_ID_SPAN) or 0) >= max_entries:
-                self._evict(connection, max_entries, used)
+            self._evict(connection)
 
         # One that cannot fit must not push out all the others on its way.
-        new = [question for question in new if question.size_bytes < self.store.disk_bytes // 4]
+        room_bytes = self._max_bytes or self.store.disk_bytes // 2
+        new = [question for question in new if question.size_bytes < room_bytes // 2]
         self.store.write(write, sum(question.size_bytes for question in new))
 
     def _insert(self, connection: Connection, question: StoredQuestion) -> bool:
@@ -105,18 +116,23 @@ class QuestionRows:
         row |= {name: getattr(question, name) for name in question._fields[:-1]}
         return self.store.replace(connection, questions, size_bytes=question.size_bytes, **row)
 
-    def _evict(self, connection: Connection, max_entries: int, used: set[bytes]) -> None:
-        count = select(func.count()).select_from(questions)
-        excess = (connection.scalar(count) or 0) - max_entries
-        while excess > 0:
-            oldest = select(questions).order_by(questions.c.id).limit(min(excess, 256))
-            for row in connection.execute(oldest).mappings().all():
-                connection.execute(delete(questions).where(questions.c.id == row["id"]))
-                if row["key"] in used and self.store.verify(questions, row):
-                    used.discard(row["key"])
-                    self._insert(connection, _question(row))
-                else:
-                    excess -= 1
+    def _evict(self, connection: Connection) -> None:
+        excess = 0
+        if (connection.scalar(_ID_SPAN) or 0) >= self._max_entries:  # counting takes a scan
+            excess = (connection.scalar(_COUNT) or 0) - self._max_entries
+        while excess > 0 or self._is_too_large(connection):
+            if (row := connection.execute(_OLDEST).mappings().first()) is None:
+                break
+            connection.execute(delete(questions).where(questions.c.id == row["id"]))
+            if row["key"] in self._used and self.store.verify(questions, row):
+                self._used.discard(row["key"])
+                self._insert(connection, _question(row))
+            else:
+                excess -= 1
+
+    def _is_too_large(self, connection: Connection) -> bool:
+        limit = self._max_bytes
+        return limit is not None and file_bytes(connection) - self._empty_bytes > limit
 
     def remove(self, scope: Scope) -> int:
         """Takes no write lock for a key that has no row."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import orjson
 
-from continuum.calls import Reason, Request
+from continuum.calls import Reason, Reply, Request
 from continuum.keys import digest
 from continuum.stored import StoredReply
+
+MAX_QUESTION_CHARS = 1000
+_BREAKS = (re.compile(r"\n\s*\n"), re.compile(r"\n"), re.compile(r"(?<=[.!?:]) "))
 
 
 class Question(NamedTuple):
@@ -29,6 +33,15 @@ class Outcome:
     similarity: float = 0.0
     notes: Any = None
     """The tier's own, handed back to it with the backend's reply."""
+
+
+def answer_of(entry: StoredReply) -> str | None:
+    """What two replies must share to agree.
+
+    None for one that calls a tool: its arguments come from the very words asked.
+    """
+    reply = Reply.from_json(entry.reply) if entry.reply else None
+    return None if reply is None or reply.tool_calls else reply.text.strip()
 
 
 def question_of(
@@ -55,4 +68,24 @@ def question_of(
         before = after = ""
     rest = [history, {**turn, "content": None}, request.options, request.draw, before, after]
     scope = digest(identity, namespace, orjson.dumps(rest))
-    return Question(scope, content[len(before) : len(content) - len(after)])
+    return narrowed(scope, content[len(before) : len(content) - len(after)])
+
+
+def narrowed(scope: bytes, text: str) -> Question | str:
+    """A long text is a document with a request at one end, and the document must be equal.
+
+    No embedding tells two questions apart behind pages that they share, and no verifier reads
+    that far. So all but a short first and last paragraph, or sentence, joins the scope.
+    """
+    if not text.strip():
+        return "the question is empty"
+    if len(text) <= MAX_QUESTION_CHARS:
+        return Question(scope, text)
+    text, reach = text.strip(), MAX_QUESTION_CHARS // 2
+    head, tail = text[:reach], text[-reach:]
+    start = next((found.end() for rule in _BREAKS if (found := rule.search(head))), 0)
+    ends = ([found.start() for found in rule.finditer(tail)] for rule in _BREAKS)
+    end = len(text) - next((len(tail) - found[-1] for found in ends if found), 0)
+    if start >= end or not (ends_text := text[:start] + text[end:]):
+        return "the text is too long to compare, and has no short request at either end"
+    return Question(digest(scope, text[start:end]), ends_text)

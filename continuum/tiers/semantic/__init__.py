@@ -1,6 +1,19 @@
 """Tier 4: the reply to a request that means the same."""
 
-from continuum.tiers.semantic.embeddings import EmbeddingProvider, SentenceTransformerEmbeddings
-from continuum.tiers.semantic.index import SemanticCacheIndex
+from continuum.tiers.semantic.embeddings import (
+    CallableEmbeddings,
+    EmbeddingProvider,
+    SentenceTransformerEmbeddings,
+)
+from continuum.tiers.semantic.index import SemanticCacheIndex, ShadowReport
+from continuum.tiers.semantic.verifier import EntailmentVerifier, Verifier
 
-__all__ = ["EmbeddingProvider", "SemanticCacheIndex", "SentenceTransformerEmbeddings"]
+__all__ = [
+    "CallableEmbeddings",
+    "EmbeddingProvider",
+    "EntailmentVerifier",
+    "SemanticCacheIndex",
+    "SentenceTransformerEmbeddings",
+    "ShadowReport",
+    "Verifier",
+]

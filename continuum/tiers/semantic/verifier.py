@@ -2,23 +2,86 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
+from continuum.errors import InvalidRequest
 from continuum.tiers.semantic.models import shared_model
+from continuum.tiers.semantic.vetoes import replaces_terms, veto
 
 DEFAULT_NLI = "cross-encoder/nli-deberta-v3-small"
+MAX_WORDS = 160
+"""Of the part that differs. Two such texts fill the window of the usual entailment models."""
 
 Verifier = Callable[[str, str], bool | str]
 """Given the stored question and the new one, True to serve; else False, or the reason as text."""
 
+_SENTENCE_END = re.compile(r"(?<=[.!?] )(?=[A-Z])|(?<=\n)")
+_COURTESY = re.compile(
+    r"^(?:(?:hi|hello|hey)[,!.] +)?(?:(?:please|kindly),? +)?"
+    r"|,? +please(?=[.?!]*$)|(?<=[.?!,]) +(?:thanks|thank you)[.!]*$",
+    re.IGNORECASE,
+)
+
 
 class EntailmentVerifier:
-    def __init__(self, model: str = DEFAULT_NLI, min_entailment: float = 0.9) -> None:
-        self._name, self.min_entailment = model, min_entailment
+    """No veto may apply, and each question must entail the other with `min_entailment`.
+
+    Where one term has been put for another, the model alone stands between a synonym and a
+    different question, so only a fifth of that doubt is allowed.
+    """
+
+    def __init__(
+        self, model: str = DEFAULT_NLI, min_entailment: float = 0.5, *, device: str | None = None
+    ) -> None:
+        if not isinstance(min_entailment, int | float) or not 0 <= min_entailment <= 1:
+            raise InvalidRequest(f"min_entailment must be from 0 to 1, not {min_entailment!r}")
+        self._name, self._device, self.min_entailment = str(model), device, min_entailment
 
     def __call__(self, stored: str, asked: str) -> bool | str:
-        with shared_model("CrossEncoder", self._name, None).using() as model:
-            pairs = [(stored, asked), (asked, stored)]
-            scores = model.predict(pairs, apply_softmax=True, show_progress_bar=False)
-            lowest = float(scores[:, model.config.label2id["entailment"]].min())
-        return lowest >= self.min_entailment or f"entailment is only {lowest:.2f}"
+        if stored == asked:
+            return True
+        a, b = map(_plain, differing_parts(stored, asked))
+        if max(len(a.split()), len(b.split())) > MAX_WORDS:
+            return "they differ over too long a stretch to verify"
+        if objection := veto(stored, asked, self._is_known):
+            return objection
+        needed = 1 - (1 - self.min_entailment) / (5 if replaces_terms(a, b) else 1)
+        lowest = self.entailment(a, b)
+        if lowest >= needed:
+            lowest = self.entailment(b, a)
+        return lowest >= needed or f"entailment is only {lowest:.2f}"
+
+    def entailment(self, premise: str, hypothesis: str) -> float:
+        """The model's probability; 0 for a pair that it could not read to the end."""
+        with shared_model("CrossEncoder", self._name, self._device).using() as model:
+            tokens = model.tokenizer(premise, hypothesis, verbose=False)["input_ids"]
+            if len(tokens) > min(model.tokenizer.model_max_length, 512):
+                return 0.0
+            labels = {name.lower(): number for number, name in model.config.id2label.items()}
+            pair = [(premise, hypothesis)]
+            [scores] = model.predict(pair, apply_softmax=True, show_progress_bar=False)
+        return float(scores[labels["entailment"]])
+
+    def _is_known(self, word: str) -> bool:
+        with shared_model("CrossEncoder", self._name, self._device).using() as model:
+            return len(model.tokenizer.tokenize(f" {word}")) == 1
+
+
+def differing_parts(a: str, b: str) -> tuple[str, str]:
+    """Without the sentences that both begin or end with, which would drown the difference."""
+    one, other = _SENTENCE_END.split(a), _SENTENCE_END.split(b)
+    for end in (0, -1):
+        while _can_spare(one, end) and _can_spare(other, end) and one[end] == other[end]:
+            del one[end], other[end]
+    return "".join(one).strip(), "".join(other).strip()
+
+
+def _can_spare(sentences: list[str], end: int) -> bool:
+    return any(map(str.strip, sentences[1:] if end == 0 else sentences[:-1]))
+
+
+def _plain(text: str) -> str:
+    """An entailment model takes a courtesy for a claim that the other text does not make."""
+    text = _COURTESY.sub("", text) or text
+    return text[:1].upper() + text[1:]
