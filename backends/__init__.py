@@ -1,6 +1,8 @@
-"""The built-in backends. Importing this loads no torch."""
+"""The built-in backends. Importing this loads neither torch nor the providers' SDKs."""
 
+from continuum.backends.anthropic import AnthropicBackend
 from continuum.backends.function import FunctionBackend
 from continuum.backends.local import LocalBackend
+from continuum.backends.openai import OpenAIBackend
 
-__all__ = ["FunctionBackend", "LocalBackend"]
+__all__ = ["AnthropicBackend", "FunctionBackend", "LocalBackend", "OpenAIBackend"]

@@ -26,6 +26,7 @@ from continuum.tiers.layers import LayerKVCacheIndex
 from continuum.tiers.memo import MemoTable
 from continuum.tiers.memory_graph import Memory, MemoryGraphStore
 from continuum.tiers.semantic import EmbeddingProvider, SemanticCacheIndex
+from continuum.wrap.blocks import StepBlock
 
 __version__ = "0.1.0"
 
@@ -63,6 +64,7 @@ __all__ = [
     "ReuseStepRecord",
     "SemanticCacheIndex",
     "Session",
+    "StepBlock",
     "StoreError",
     "Stream",
     "Tier",

@@ -30,7 +30,11 @@ class InvalidRequest(ContinuumError, ValueError):
 
 
 class BackendError(ContinuumError):
-    """The backend failed to make a reply."""
+    """The backend failed to make a reply. A provider's own answer is kept as it came."""
+
+    status: int | None = None
+    body: Any = None
+    headers: Mapping[str, str] = MappingProxyType({})
 
 
 class StoreError(ContinuumError):

@@ -7,17 +7,24 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from continuum.calls import Message, Reply, ReuseStepRecord
 from continuum.concurrency import Cancellation
 from continuum.context import KVCacheIndex
-from continuum.errors import InvalidRequest
+from continuum.errors import InvalidRequest, Rejected
 from continuum.graph import Graph
 from continuum.graph.interpreter import run_graph
 from continuum.metrics.observer import NodeEvent, ReuseObserver
 from continuum.metrics.totals import CacheTierStats, ReuseMetrics
-from continuum.pipeline.call import Call, check_namespace, check_own_options, make_call
+from continuum.pipeline.call import (
+    Call,
+    Foreign,
+    check_namespace,
+    check_own_options,
+    make_call,
+    make_foreign_call,
+)
 from continuum.pipeline.graph_host import GraphHost
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import Step, Steps, finish
@@ -31,6 +38,10 @@ from continuum.tiers.memo import MemoTable
 from continuum.tiers.memory_graph import MemoryGraphStore
 from continuum.tiers.semantic import EmbeddingProvider, SemanticCacheIndex
 from continuum.tiers.semantic.embeddings import as_provider
+from continuum.wrap.blocks import StepBlock, Surroundings, surroundings
+
+if TYPE_CHECKING:
+    import httpx2
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -56,7 +67,7 @@ class Session:
         )
         self._namespace = ""
         self._defaults: Mapping[str, Any] = {}
-        self._is_view = False
+        self._is_view = self._names_tenant = False
 
     @classmethod
     def open(
@@ -105,6 +116,7 @@ class Session:
         view = copy.copy(self)
         view._namespace = self._namespace if namespace is None else check_namespace(namespace)
         view._defaults, view._is_view = {**self._defaults, **call_defaults}, True
+        view._names_tenant = self._names_tenant or namespace is not None
         return view
 
     def close(self) -> None:
@@ -165,6 +177,12 @@ class Session:
         call, cancellation = self._call("messages", messages, model, options), Cancellation()
         return Stream(self._steps(call, cancellation, True), cancellation)
 
+    def stream_generate(
+        self, prompt: str | Sequence[int], *, model: str | None = None, **options: Any
+    ) -> Stream:
+        call, cancellation = self._call("prompt", prompt, model, options), Cancellation()
+        return Stream(self._steps(call, cancellation, True), cancellation)
+
     async def arun(
         self, graph: Graph, inputs: Inputs | None = None, run_id: str | None = None
     ) -> list[Any]:
@@ -191,8 +209,14 @@ class Session:
     def _call(
         self, kind: str, content: object, model: str | None, options: Mapping[str, Any]
     ) -> Call:
-        options = {**self._defaults, **options, "model": model or self._defaults.get("model")}
-        return make_call(kind, content, options, self._namespace)
+        namespace, defaults, records = self._surroundings()
+        options = {**defaults, **options, "model": model or defaults.get("model")}
+        call = make_call(kind, content, options, namespace)
+        call.records = records
+        return call
+
+    def _surroundings(self) -> Surroundings:
+        return surroundings(self._runtime, self._namespace, self._names_tenant, self._defaults)
 
     async def _await(self, call: Call) -> Reply:
         cancellation = Cancellation()
@@ -206,10 +230,15 @@ class Session:
         try:
             reply = yield from Step(runtime, call, cancellation).run(streams)
         except Exception as error:
+            if isinstance(error, Rejected) and error.reply:
+                for records in call.records:
+                    records.append(error.reply.step)
             event = NodeEvent(call.name, "llm", started_at, time.time() - started_at, error=error)
             runtime.tell_observer("on_node", event)
             raise
         runtime.metrics.count_run()
+        for records in call.records:
+            records.append(reply.step)
         if runtime.observer:
             event = NodeEvent(call.name, "llm", started_at, reply.step.seconds, reply.step)
             runtime.tell_observer("on_node", event)
@@ -221,6 +250,45 @@ class Session:
         outputs = run_graph(graph, inputs, run_id, host)
         self._runtime.metrics.count_run()
         return outputs
+
+    # Other people's clients
+
+    def wrap(self, client: T) -> T:
+        """A copy of an OpenAI or Anthropic client, sync or async, whose calls are steps."""
+        from continuum.wrap.clients import wrap_client
+
+        return wrap_client(client, self)
+
+    def http_client(self, inner: httpx2.Client | None = None) -> httpx2.Client:
+        """What `wrap` puts in a client, to hand to a framework. `inner` sends the misses."""
+        from continuum.wrap.clients import ReusingClient
+
+        return ReusingClient(self, inner)
+
+    def async_http_client(self, inner: httpx2.AsyncClient | None = None) -> httpx2.AsyncClient:
+        from continuum.wrap.clients import AsyncReusingClient
+
+        return AsyncReusingClient(self, inner)
+
+    def step(self, name: str | None = None, **options: Any) -> StepBlock:
+        """A block that names and configures the calls within it, and gives their `records`.
+
+        On a view, it also gives them the view's namespace and defaults.
+        """
+        tenant = self._namespace if self._names_tenant else None
+        defaults = self._defaults if self._is_view else {}
+        return StepBlock(self._runtime, tenant, defaults, {"name": name, **options})
+
+    def relay(self, foreign: Foreign, streams: bool, cancellation: Cancellation) -> Stream:
+        """For integrations: takes a call that brings its own backend through the tiers."""
+        namespace, options, records = self._surroundings()
+        call = make_foreign_call(foreign, options, namespace)
+        call.records = records
+        return Stream(self._steps(call, cancellation, streams), cancellation)
+
+    def replays(self) -> bool:
+        """Whether a call made now must be served a stored reply."""
+        return self._runtime.replays_only or self._surroundings().options.get("cache") == "only"
 
     # Policy and tiers
 
@@ -287,6 +355,10 @@ class Session:
 
     def id(self) -> str:
         return self._runtime.metrics.session_id
+
+    def identify(self, model: str) -> str:
+        """What the model's replies are filed under. Raises if there is no such model."""
+        return self._runtime.models.resolve(model, self._runtime.replays_only)[1]
 
     def run_count(self) -> int:
         return self._runtime.metrics.run_count

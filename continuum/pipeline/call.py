@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
-from continuum.calls import Reply, Request
+from continuum.calls import Reply, Request, ReuseStepRecord
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request
 from continuum.protocols import Backend
+from continuum.wire.dialect import links_media
 
 CACHE_MODES = ("use", "state", "reply", "refresh", "off", "only")
 OWN_OPTIONS = frozenset({"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream"})
+_CONNECTION_OPTIONS = frozenset(
+    {"api_key", "auth_token", "base_url", "extra_headers", "extra_query", "headers", "timeout"}
+)
 
 
 @dataclass(slots=True)
@@ -39,16 +43,30 @@ class Call:
     """The keys of the replies that went into it."""
     backend: Backend | None = None
     """One that is not in the registry, as for a wrapped client's call."""
+    records: Collection[list[ReuseStepRecord]] = ()
+    """Those of the `step` blocks around it."""
 
     def request(self, draw: str | None = None) -> Request:
         from continuum.validation import validate
 
         body = orjson.loads(self.body)
-        validate(body)
+        if self.backend is None:  # else it is in a provider's own shape, and theirs to judge
+            validate(body)
         prompt = body.get("prompt")
         as_messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else []
         messages = body.get("messages", as_messages)
         return Request(self.model.partition(":")[2], messages, body["options"], prompt, draw)
+
+
+class Foreign(NamedTuple):
+    """A call that someone else's code has built, and that `backend` alone can make."""
+
+    model: str
+    kind: str
+    content: object
+    options: Mapping[str, Any]
+    """All go into the key, also those with the name of one of ours."""
+    backend: Backend
 
 
 def make_call(kind: str, content: object, options: Mapping[str, Any], namespace: str) -> Call:
@@ -58,18 +76,58 @@ def make_call(kind: str, content: object, options: Mapping[str, Any], namespace:
     for name, value in options.items():
         if value is not None:
             (ours if name in OWN_OPTIONS else theirs)[name] = value
+    if "extra_body" in theirs:
+        theirs |= _extra_body(theirs.pop("extra_body"))
+    if not _CONNECTION_OPTIONS.isdisjoint(theirs):
+        raise InvalidRequest(
+            f"{min(_CONNECTION_OPTIONS & theirs.keys())!r} is not an option of a call, which is "
+            "stored; give keys, headers and timeouts to the backend, as in OpenAIBackend(...)"
+        )
     model = ours.pop("model", None)
     if not isinstance(model, str):
         raise InvalidRequest(f"model must be 'backend:name', not {model!r:.80}")
-    body, temperature = canonical_request(kind, content, theirs), theirs["temperature"]
+    return _assemble(model, kind, content, theirs, ours, namespace)
+
+
+def make_foreign_call(foreign: Foreign, options: Mapping[str, Any], namespace: str) -> Call:
+    """Of `options` only ours apply. With no temperature the call is sampled, as at a provider."""
+    ours = {n: v for n, v in options.items() if n in _RULES and v is not None}
+    theirs = {name: value for name, value in foreign.options.items() if value is not None}
+    call = _assemble(foreign.model, foreign.kind, foreign.content, theirs, ours, namespace)
+    call.backend = foreign.backend
+    return call
+
+
+def _assemble(
+    model: str,
+    kind: str,
+    content: object,
+    theirs: Mapping[str, Any],
+    ours: dict[str, Any],
+    namespace: str,
+) -> Call:
+    body = canonical_request(kind, content, theirs)
     name = "chat" if kind == "messages" else "generate"
-    call = Call(model, body, namespace, name, temperature != 0, "seed" in theirs)
+    call = Call(model, body, namespace, name, theirs.get("temperature") != 0, "seed" in theirs)
     if ours:
         check_own_options(ours)
         ours.pop("stream", None)
         for option, value in ours.items():
             setattr(call, option, str(value) if option == "draw" else value)
+    # What is behind an address is not in the key, so a reply keeps only for as long as is said.
+    may_link = call.cache == "use" and call.ttl is None and b'url":"' in body
+    if may_link and links_media(orjson.loads(body).get("messages")):
+        call.cache = "state"
     return call
+
+
+def _extra_body(fields: object) -> dict[str, Any]:
+    """The SDKs' way to give a vendor's options. Here they may also be given directly."""
+    if not isinstance(fields, Mapping) or not all(isinstance(name, str) for name in fields):
+        raise InvalidRequest(f"extra_body must be a dict of options, not a {type(fields).__name__}")
+    if taken := fields.keys() & {"model", "messages", "prompt", "stream"}:
+        raise InvalidRequest(f"extra_body cannot give {min(taken)!r}")
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {

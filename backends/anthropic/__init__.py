@@ -1,0 +1,5 @@
+"""The `anthropic:` backend."""
+
+from continuum.backends.anthropic.backend import AnthropicBackend
+
+__all__ = ["AnthropicBackend"]

@@ -1,0 +1,85 @@
+"""Sends OpenAI-style calls to the Messages API, with cache breakpoints."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from continuum.backends.anthropic.breakpoints import Breakpoints
+from continuum.backends.anthropic.translate import translate
+from continuum.backends.remote import RemoteBackend
+from continuum.calls import Request
+from continuum.errors import BackendError, InvalidRequest
+from continuum.policy import ReusePolicyKind
+from continuum.protocols import Context, Events
+from continuum.wire.dialect import Dialect, Json
+from continuum.wire.messages import MESSAGES
+
+if TYPE_CHECKING:
+    import httpx2
+
+ANTHROPIC_URL = "https://api.anthropic.com"
+
+
+class AnthropicBackend(RemoteBackend):
+    """With no `base_url` it reads ANTHROPIC_BASE_URL, and the SDK finds the credentials.
+
+    A breakpoint can only follow a whole block, so a text whose start will come again is sent as
+    two blocks, cut at a line break. With `split_text=False` blocks go as they were given.
+    """
+
+    def __init__(
+        self,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        *,
+        timeout: float = 600,
+        max_retries: int = 2,
+        max_concurrency: int = 32,
+        headers: Mapping[str, str] | None = None,
+        version: str = "",
+        split_text: bool = True,
+    ) -> None:
+        self._reads_environment = base_url is None
+        url = (
+            os.environ.get("ANTHROPIC_BASE_URL") or ANTHROPIC_URL if base_url is None else base_url
+        )
+        super().__init__(url, api_key, timeout, max_retries, max_concurrency, headers, version)
+        self._breakpoints = Breakpoints(split_text)
+
+    def submit(self, request: Request, context: Context) -> Events:
+        body, prefixes = translate(request), []
+        if context.policy.kind is not ReusePolicyKind.NEVER:
+            coming = []
+            for foreseen in context.forecast():
+                with suppress(InvalidRequest):  # it will fail in its turn
+                    coming.append(translate(foreseen))
+            prefixes = self._breakpoints.place(body, coming, context.namespace)
+        return self._events(MESSAGES, body | {"stream": True}, prefixes, context.cancellation)
+
+    def _connect(self) -> Any:
+        import anthropic
+
+        client = anthropic.Anthropic(
+            base_url=self._base_url,
+            api_key=self._api_key or (None if self._reads_environment else "no-key-was-given"),
+            timeout=self.timeout,
+            max_retries=self.max_retries,
+            default_headers=self._headers,
+        )
+        if not (client.api_key or client.auth_token or client.credentials):
+            raise BackendError("Anthropic needs an API key: set ANTHROPIC_API_KEY, or pass api_key")
+        return client
+
+    def _post(self, client: Any, dialect: Dialect, body: Json) -> httpx2.Response:
+        call = client.messages.with_streaming_response.create(
+            model=body["model"],
+            max_tokens=body["max_tokens"],
+            messages=[],
+            stream=True,
+            extra_body=body,
+        )
+        response: httpx2.Response = call.__enter__().http_response
+        return response

@@ -1,0 +1,111 @@
+"""The `openai:` backend: OpenAI, and servers that speak its API."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from continuum.backends.remote import RemoteBackend
+from continuum.calls import Request
+from continuum.errors import BackendError
+from continuum.policy import ReusePolicyKind
+from continuum.protocols import Context, Events
+from continuum.wire.chat import CHAT, COMPLETIONS
+from continuum.wire.dialect import Dialect, Json
+
+if TYPE_CHECKING:
+    import httpx2
+
+OPENAI_URL = "https://api.openai.com/v1"
+PREFIX_STEP_BYTES = 4096
+"""About 1,024 tokens, the least that OpenAI caches."""
+
+
+class OpenAIBackend(RemoteBackend):
+    """Chat completions, and text completions for `generate`.
+
+    With no `base_url` it reads OPENAI_BASE_URL and OPENAI_API_KEY; a server that is named here is
+    sent only the key that is given here. Change `version` when the weights behind a name change.
+    Replies are streamed from the server unless `streams` is False, which lets a call be cancelled
+    and a fan-out start sooner.
+    """
+
+    def __init__(
+        self,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        *,
+        timeout: float = 600,
+        max_retries: int = 2,
+        max_concurrency: int = 32,
+        headers: Mapping[str, str] | None = None,
+        version: str = "",
+        streams: bool = True,
+    ) -> None:
+        self._reads_environment, self._streams = base_url is None, streams
+        url = os.environ.get("OPENAI_BASE_URL") or OPENAI_URL if base_url is None else base_url
+        super().__init__(url, api_key, timeout, max_retries, max_concurrency, headers, version)
+
+    def submit(self, request: Request, context: Context) -> Events:
+        body: Json = {**request.options, "model": request.model}
+        if request.prompt is None:
+            dialect = CHAT
+            body["messages"] = [
+                {name: value for name, value in message.items() if name != "thinking_blocks"}
+                for message in request.messages
+            ]
+        else:
+            dialect, body["prompt"] = COMPLETIONS, request.prompt
+        if type(top := body.get("logprobs")) is int and dialect is CHAT:
+            body |= {"logprobs": True, "top_logprobs": top}
+        if self._streams:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if request.draw is not None and "seed" in body:
+            mixed = sha256(ascii((body["seed"], request.draw)).encode()).digest()
+            body["seed"] = int.from_bytes(mixed[:4]) >> 1
+        is_baseline = context.policy.kind is ReusePolicyKind.NEVER
+        prefixes = [] if is_baseline else _prefixes(body, dialect, context.namespace)
+        return self._events(dialect, body, prefixes, context.cancellation)
+
+    def _connect(self) -> Any:
+        import openai
+
+        key = self._api_key or (os.environ.get("OPENAI_API_KEY") if self._reads_environment else "")
+        if not key and self._base_url.rstrip("/") == OPENAI_URL:
+            raise BackendError("OpenAI needs an API key: set OPENAI_API_KEY, or pass api_key")
+        return openai.OpenAI(
+            base_url=self._base_url,
+            api_key=key or "no-key-was-given",
+            timeout=self.timeout,
+            max_retries=self.max_retries,
+            default_headers=self._headers,
+        )
+
+    def _post(self, client: Any, dialect: Dialect, body: Json) -> httpx2.Response:
+        import httpx2
+
+        # Not `create`: every field is to go as it is, also those that the SDK has not heard of.
+        response: httpx2.Response = client.post(
+            dialect.route,
+            body=body,
+            cast_to=httpx2.Response,
+            stream=True,
+            options={"security": {"bearer_auth": True}},
+        )
+        return response
+
+
+def _prefixes(body: Json, dialect: Dialect, namespace: str) -> list[bytes]:
+    """A digest of the prompt up to each step, in the order in which the model reads it."""
+    prompt = body[dialect.prompt_field]
+    turns = [(m["role"], m) for m in prompt] if dialect is CHAT else prompt
+    data = orjson.dumps([body.get("tools"), turns])
+    state, prefixes = sha256(orjson.dumps([namespace, body["model"]])), []
+    for end in range(PREFIX_STEP_BYTES, len(data) + 1, PREFIX_STEP_BYTES):
+        state.update(data[end - PREFIX_STEP_BYTES : end])
+        prefixes.append(state.digest())
+    return prefixes

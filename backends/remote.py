@@ -1,0 +1,213 @@
+"""What the providers' backends share: slots, warming, reading a stream, and errors.
+
+Timeouts and retries are the SDKs' own. They wait for as long as `Retry-After` says.
+"""
+
+from __future__ import annotations
+
+import re
+import socket
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from continuum.backends.warming import POLL_SECONDS, Warming
+from continuum.calls import Delta
+from continuum.concurrency import Cancellation, ForkSafe
+from continuum.errors import BackendError, ContinuumError, InvalidRequest, describe
+from continuum.keys import digest
+from continuum.protocols import Backend, Events, Facts
+from continuum.sizes import check_count
+from continuum.wire.dialect import MALFORMED, Dialect, Json, StreamError
+from continuum.wire.endpoints import endpoint_identity, finished, keyed_fields
+
+if TYPE_CHECKING:
+    import httpx2
+
+_MAX_QUIRKS = 1024
+_SIGNS = {
+    "temperature": "temperature",
+    "stream_options": "stream_options",
+    "max_tokens": "use .{0,2}max_completion_tokens",
+}
+"""Reasoning models refuse our default temperature, and OpenAI's the older name of the limit."""
+
+
+class RemoteBackend(ForkSafe, Backend):
+    def __init__(
+        self,
+        base_url: str,
+        api_key: str | None,
+        timeout: float,
+        max_retries: int,
+        max_concurrency: int,
+        headers: Mapping[str, str] | None,
+        version: str,
+    ) -> None:
+        super().__init__()
+        if not isinstance(base_url, str) or not base_url.startswith(("http://", "https://")):
+            raise InvalidRequest("base_url must start with http:// or https://")
+        if api_key is not None and not (isinstance(api_key, str) and _fits_a_header(api_key)):
+            raise InvalidRequest("api_key must be printable ASCII with no spaces or line breaks")
+        if type(timeout) not in (int, float) or not 0 < timeout < 1e9:
+            raise InvalidRequest(f"timeout must be a positive number of seconds, not {timeout!r}")
+        self._base_url, self._api_key, self._headers = base_url, api_key, dict(headers or {})
+        self.timeout, self.max_retries = timeout, check_count(max_retries, "max_retries", 0)
+        self.max_concurrency = check_count(max_concurrency, "max_concurrency")
+        self._settings = ascii([str(version), sorted(keyed_fields(self._headers.items()).items())])
+        self._warming = Warming()
+        self._refused: set[tuple[str, str]] = set()
+        """(model, field): what a model has refused."""
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._slots = threading.Semaphore(self.max_concurrency)
+        self._client: Any = None
+
+    def identify(self, model: str, facts: Facts, offline: bool) -> str:
+        return digest(endpoint_identity(self._base_url, model), self._settings).hex()
+
+    @abstractmethod
+    def _connect(self) -> Any:
+        """The SDK's client. It is made for the first miss, so that a hit needs no key."""
+
+    @abstractmethod
+    def _post(self, client: Any, dialect: Dialect, body: Json) -> httpx2.Response:
+        """The response, with its body still to be read."""
+
+    def _events(
+        self, dialect: Dialect, body: Json, prefixes: Sequence[bytes], cancellation: Cancellation
+    ) -> Events:
+        turn = self._warming.enter(prefixes, cancellation)
+        try:
+            with self._slot(cancellation), self._errors(body["model"], cancellation):
+                response = self._send(dialect, body)
+                with closing(response), _interruptible(response, cancellation):
+                    whole: Json = {}
+                    for news in _read(response, dialect):
+                        cancellation.check()
+                        if not isinstance(news, Delta):
+                            whole = news
+                        elif news != Delta():
+                            if not turn.is_set():
+                                self._warming.leave(prefixes, turn, has_written=True)
+                            yield news
+                reply = dialect.reply(whole)
+            self._warming.leave(prefixes, turn, has_written=True)
+            yield finished(reply)
+        finally:
+            if not turn.is_set():
+                self._warming.leave(prefixes, turn, has_written=False)
+
+    def _send(self, dialect: Dialect, body: Json) -> httpx2.Response:
+        with self.lock:
+            client = self._client = self._client or self._connect()
+            refused = [field for model, field in self._refused if model == body["model"]]
+        for field in refused:
+            body = _without(field, body)
+        while True:
+            try:
+                return self._post(client, dialect, body)
+            except Exception as error:
+                if not (field := _refused_field(error, body)):
+                    raise
+            body = _without(field, body)
+            with self.lock:
+                if len(self._refused) < _MAX_QUIRKS:
+                    self._refused.add((body["model"], field))
+
+    @contextmanager
+    def _slot(self, cancellation: Cancellation) -> Iterator[None]:
+        slots, give_up_at = self._slots, time.monotonic() + self.timeout
+        while not slots.acquire(timeout=POLL_SECONDS):
+            cancellation.check()
+            if time.monotonic() > give_up_at:
+                raise BackendError(
+                    f"all {self.max_concurrency} calls that max_concurrency allows were busy for "
+                    f"{self.timeout} s; a stream counts until it is read or closed"
+                )
+        try:
+            cancellation.check()
+            yield
+        finally:
+            slots.release()
+
+    @contextmanager
+    def _errors(self, model: str, cancellation: Cancellation) -> Iterator[None]:
+        try:
+            yield
+        except ContinuumError:
+            raise
+        except Exception as error:
+            cancellation.check()
+            problem = "sent an unusable response" if isinstance(error, MALFORMED) else "failed"
+            message = f"{model!r} {problem}: {describe(error)}"
+            key = getattr(self._client, "api_key", None)
+            failure = BackendError(message.replace(key, "[API key]") if key else message)
+            if isinstance(error, StreamError):
+                failure.body = error.body
+            elif hasattr(error, "status_code") and (response := getattr(error, "response", None)):
+                failure.status, failure.headers = response.status_code, dict(response.headers)
+                with suppress(ValueError):
+                    text = response.text.replace(key, "[API key]") if key else response.text
+                    failure.body = orjson.loads(text)
+            raise failure from (None if key and key in message else error)
+
+
+def _refused_field(error: Exception, body: Json) -> str:
+    """The field that an error names, if the request means the same in another form."""
+    if getattr(error, "status_code", None) in (400, 422):
+        for field, sign in _SIGNS.items():
+            if re.search(sign, str(error), re.IGNORECASE) and _without(field, body) != body:
+                return field
+    return ""
+
+
+def _without(field: str, body: Json) -> Json:
+    if field not in body or (field == "temperature" and body[field] != 0):
+        return body
+    rest = {name: value for name, value in body.items() if name != field}
+    return {"max_completion_tokens": body[field], **rest} if field == "max_tokens" else rest
+
+
+def _fits_a_header(key: str) -> bool:
+    return key.isascii() and key.isprintable() and " " not in key
+
+
+def _read(response: httpx2.Response, dialect: Dialect) -> Generator[Delta | Json, None, None]:
+    """The deltas, and last the whole response."""
+    from httpx2 import EventSource
+
+    if "text/event-stream" not in response.headers.get("content-type", ""):
+        yield orjson.loads(response.read())
+        return
+    assembler = dialect.assembler()
+    for news in EventSource(response):  # to the very end, so that the connection can be kept
+        if news.data and not assembler.has_ended:
+            yield assembler.push(news.data)
+    if not assembler.has_ended:
+        raise ValueError("the stream broke off before its end")
+    yield assembler.response
+
+
+@contextmanager
+def _interruptible(response: httpx2.Response, cancellation: Cancellation) -> Iterator[None]:
+    """Only shutting its socket down wakes a thread that waits for a silent provider."""
+    reading = [response]
+
+    def interrupt() -> None:
+        for one in reading[:]:
+            if not one.is_closed and (stream := one.extensions.get("network_stream")):
+                with suppress(OSError, AttributeError):
+                    socket.socket.shutdown(stream.get_extra_info("socket"), socket.SHUT_RDWR)
+
+    cancellation.on_request(interrupt)
+    try:
+        yield
+    finally:
+        reading.clear()

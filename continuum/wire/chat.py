@@ -1,0 +1,203 @@
+"""OpenAI's chat completions and text completions, as compatible servers also speak them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import orjson
+
+from continuum.calls import Delta, Reply, usage_of
+from continuum.wire.dialect import Dialect, Json, StreamError, event, names_a_file
+
+DONE = "[DONE]"
+_LABELS = frozenset({"role", "id", "type", "name", "format"})
+"""Some servers repeat these in every chunk, where other strings come piece by piece."""
+_FAILURES = ("error", "abort")
+
+
+def _merge(whole: Json, piece: Json) -> None:
+    for name, value in piece.items():
+        held = whole.get(name)
+        if isinstance(value, list):
+            _merge_items(held if isinstance(held, list) else _reset(whole, name), value)
+        elif held is None:
+            whole[name] = copy.deepcopy(value) if isinstance(value, dict) else value
+        elif isinstance(value, dict):
+            _merge(held, value)
+        elif isinstance(value, str):
+            if name not in _LABELS or not held or (name == "name" and value != held):
+                whole[name] = held + value
+        elif value is not None:
+            whole[name] = value
+
+
+def _reset(whole: Json, name: str) -> list[Any]:
+    items: list[Any] = []
+    whole[name] = items
+    return items
+
+
+def _merge_items(items: list[Any], pieces: list[Any]) -> None:
+    for piece in pieces:
+        index = piece.get("index") if isinstance(piece, dict) else None
+        earlier = (item for item in reversed(items) if item.get("index") == index)
+        held = None if index is None else next(earlier, None)
+        if held is None or any(_differs(held, piece, name) for name in ("id", "type")):
+            items.append(copy.deepcopy(piece))
+        else:
+            _merge(held, piece)
+
+
+def _differs(held: Json, piece: Json, name: str) -> bool:
+    return bool(held.get(name) and piece.get(name) and held[name] != piece[name])
+
+
+def _text(content: object) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content)
+    return content if isinstance(content, str) else ""
+
+
+def _reasoning(message: Json) -> str:
+    return _text(message.get("reasoning_content") or message.get("reasoning"))
+
+
+class ChunkAssembler:
+    def __init__(self) -> None:
+        self.response: Json = {"choices": []}
+        self.has_ended = False
+        self._choices: dict[int, Json] = {}
+
+    def push(self, data: str) -> Delta:
+        if data.startswith(DONE):
+            self._end()
+            return Delta()
+        chunk, delta = orjson.loads(data), Delta()
+        if chunk.get("error"):
+            raise StreamError(chunk)
+        for piece in chunk.pop("choices", None) or ():
+            index = piece.get("index") or 0
+            choice = self._choices.setdefault(index, {"index": index})
+            said, text = piece.pop("delta", None) or {}, piece.get("text")
+            _merge(choice, {"message": {"role": "assistant", **said}} if text is None else {})
+            _merge(choice, {name: piece.pop(name) for name in ("text", "logprobs") & piece.keys()})
+            _update(choice, piece)
+            if index == 0:
+                calls = tuple(said.get("tool_calls") or ())
+                delta = Delta(text or _text(said.get("content")), _reasoning(said), calls)
+        chunk.pop("obfuscation", None)
+        _update(self.response, chunk)
+        return delta
+
+    def _end(self) -> None:
+        self.has_ended = True
+        self.response["choices"] = [choice for _, choice in sorted(self._choices.items())]
+        if self.response.get("object") != "text_completion":
+            self.response["object"] = "chat.completion"
+        for choice in self._choices.values():
+            if not choice.get("finish_reason"):
+                raise ValueError("the stream ended with no finish_reason")
+            for call in choice.get("message", {}).get("tool_calls") or ():
+                call.pop("index", None)
+
+
+def _update(whole: Json, piece: Json) -> None:
+    whole.update({name: value for name, value in piece.items() if value or not whole.get(name)})
+
+
+def _usage(response: Json) -> Json:
+    given = response.get("usage") or {}
+    details = given.get("prompt_tokens_details") or {}
+    cached = (
+        details.get("cached_tokens")
+        or given.get("prompt_cache_hit_tokens")  # DeepSeek
+        or (response.get("timings") or {}).get("cache_n")  # llama.cpp
+        or 0
+    )
+    counts = int(given.get("prompt_tokens") or 0), int(given.get("completion_tokens") or 0)
+    details = {**details, "cached_tokens": int(cached)}
+    return {**given, **usage_of(*counts), "prompt_tokens_details": details}
+
+
+def reply_of(response: Json) -> Reply:
+    first = response["choices"][0]
+    if response.get("error") or any(
+        c.get("finish_reason") in _FAILURES for c in response["choices"]
+    ):
+        raise ValueError("the response reports an error")
+    message = {"content": first["text"]} if "text" in first else first["message"]
+    carried = {n: message[n] for n in ("refusal", "reasoning_details") if message.get(n)}
+    return Reply(
+        text=_text(message.get("content")),
+        reasoning=_reasoning(message) or None,
+        tool_calls=message.get("tool_calls") or [],
+        usage=_usage(response),
+        finish_reason=first.get("finish_reason") or "stop",
+        message_fields=carried or None,
+        raw=response,
+    )
+
+
+def wants_usage(request: Json) -> bool:
+    options = request.get("stream_options")
+    return isinstance(options, dict) and bool(options.get("include_usage"))
+
+
+def replay(response: Json, request: Json) -> Iterator[bytes]:
+    head = {name: value for name, value in response.items() if name not in ("choices", "usage")}
+    if head.get("object") != "text_completion":
+        head["object"] = "chat.completion.chunk"
+    for position, choice in enumerate(response["choices"]):
+        going = {"index": choice.get("index", position), "finish_reason": None}
+        last = {name: value for name, value in choice.items() if name != "message"}
+        if "message" in choice:
+            opening = dict(choice["message"])
+            text = opening["content"] if isinstance(opening.get("content"), str) else None
+            deltas = [opening, {"content": text}] if text else [opening]
+            opening.update({"content": ""} if text else {})
+            for index, call in enumerate(
+                (opening.get("tool_calls") and opening.pop("tool_calls")) or ()
+            ):
+                deltas.append({"tool_calls": [{**call, "index": index}]})
+            for delta in deltas:
+                yield event({**head, "choices": [{**going, "delta": delta}]})
+            last["delta"] = {}
+        yield event({**head, "choices": [{**going, **last}]})
+    if wants_usage(request) and response.get("usage"):
+        yield event({**head, "choices": [], "usage": response["usage"]})
+    yield event(DONE)
+
+
+def as_hit(usage: Json) -> Json:
+    """The usage of a reply for which no token of the prompt was computed."""
+    details = usage.get("prompt_tokens_details") or {}
+    cached = usage.get("prompt_tokens", 0)
+    return {**usage, "prompt_tokens_details": {**details, "cached_tokens": cached}}
+
+
+def _rests_on_state(request: Json) -> bool:
+    messages = request.get("messages") or ()
+    return (
+        any(request.get(name) is not None for name in ("web_search_options", "data_sources"))
+        or any(
+            tool.get("type") not in ("function", "custom") for tool in request.get("tools") or ()
+        )
+        or any(message.get("audio") for message in messages)
+        or names_a_file(messages)
+    )
+
+
+CHAT = Dialect(
+    "openai",
+    "/chat/completions",
+    "messages",
+    ChunkAssembler,
+    reply_of,
+    replay,
+    _rests_on_state,
+    usage_is_optional=True,
+)
+COMPLETIONS = replace(CHAT, route="/completions", prompt_field="prompt")

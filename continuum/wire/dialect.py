@@ -1,0 +1,89 @@
+"""What each of the providers' APIs must say about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import orjson
+
+from continuum.calls import Delta, Reply
+
+Json = dict[str, Any]
+
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+"""What reading JSON of an unexpected shape raises."""
+
+
+class Assembler(Protocol):
+    """Builds, from a stream, the response that a plain call would have given."""
+
+    response: Json
+    has_ended: bool
+    """The stream's last event has come."""
+
+    def push(self, data: str) -> Delta:
+        """Takes one event's data. Raises `StreamError`, or one of `MALFORMED`."""
+
+
+class StreamError(Exception):
+    """The provider sent an error in place of the next event."""
+
+    def __init__(self, body: Json) -> None:
+        super().__init__(orjson.dumps(body).decode())
+        self.body = body
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    provider: str
+    route: str
+    """How the URL's path ends."""
+    prompt_field: str
+    assembler: Callable[[], Assembler]
+    reply: Callable[[Json], Reply]
+    """Raises one of `MALFORMED` for a response that is not a finished answer."""
+    replay: Callable[[Json, Json], Iterator[bytes]]
+    """A response as the events that the request, given second, asked for."""
+    rests_on_state: Callable[[Json], bool]
+    """Whether the answer to a request depends on something that the provider keeps or fetches."""
+    usage_is_optional: bool = False
+    """Its streams count tokens only when asked to."""
+
+
+def event(data: Json | str, name: str = "") -> bytes:
+    """One server-sent event."""
+    text = (
+        data.encode().replace(b"\n", b"\ndata: ") if isinstance(data, str) else orjson.dumps(data)
+    )
+    return (b"event: %s\n" % name.encode() if name else b"") + b"data: " + text + b"\n\n"
+
+
+def parts_of(items: object) -> Iterator[Json]:
+    """The messages of a prompt in any dialect, and the parts within them."""
+    for item in items if isinstance(items, list) else [items]:
+        if isinstance(item, dict):
+            yield item
+            for name in ("content", "output", "source", "file"):
+                if isinstance(inner := item.get(name), list | dict):
+                    yield from parts_of(inner)
+
+
+def names_a_file(items: object) -> bool:
+    return any(part.get("file_id") for part in parts_of(items))
+
+
+def links_media(items: object) -> bool:
+    """Whether a part gives an address, whose content may change, in place of the content."""
+    for part in parts_of(items):
+        for name in ("image_url", "video_url", "audio_url", "file_url", "source"):
+            link = part.get(name)
+            url = link.get("url") if isinstance(link, dict) else name != "source" and link
+            if isinstance(url, str) and not url.startswith("data:"):
+                return True
+    return False
+
+
+def tool_call(id: str, name: str, arguments: str) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

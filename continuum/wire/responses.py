@@ -1,0 +1,138 @@
+"""OpenAI's Responses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import orjson
+
+from continuum.calls import Delta, Reply, usage_of
+from continuum.wire.dialect import Dialect, Json, StreamError, event, names_a_file, tool_call
+
+_STATE_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
+_CLIENT_TOOLS = (
+    *("function", "custom", "namespace", "local_shell", "apply_patch"),
+    *("computer", "computer_use_preview"),
+)
+_TEXT_EVENTS = {
+    "output_text": ("output_text", "text"),
+    "refusal": ("refusal", "refusal"),
+    "reasoning_text": ("reasoning_text", "text"),
+    "summary_text": ("reasoning_summary_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+"""By the type of a part or item: the name of its events, and the field that they fill."""
+
+Events = Iterator[tuple[str, Json]]
+
+
+class ResponseAssembler:
+    """The last event holds the whole response. Only wrapped calls use it, so it makes no deltas."""
+
+    def __init__(self) -> None:
+        self.response: Json = {}
+        self.has_ended = False
+        self._items: list[Json] = []
+
+    def push(self, data: str) -> Delta:
+        news = orjson.loads(data)
+        match news["type"]:
+            case "error" | "response.failed":
+                raise StreamError(news)
+            case "response.output_item.done":
+                self._items.append(news["item"])
+            case "response.completed" | "response.incomplete":
+                self.response, self.has_ended = news["response"], True
+                self.response["output"] = self.response.get("output") or self._items
+        return Delta()
+
+
+def reply_of(response: Json) -> Reply:
+    if response.get("error") or response["status"] not in ("completed", "incomplete"):
+        raise ValueError(f"the response is {response['status']}")
+    items, counts = response["output"], response.get("usage") or {}
+    parts = [p for item in items for name in ("summary", "content") for p in item.get(name) or ()]
+    calls = [
+        tool_call(item["call_id"], item["name"], item["arguments"])
+        if item["type"] == "function_call"
+        else item
+        for item in items
+        if item["type"].endswith("_call")
+    ]
+    cached = (counts.get("input_tokens_details") or {}).get("cached_tokens") or 0
+    ended = "tool_calls" if calls else "stop"
+    return Reply(
+        text="".join(part["text"] for part in parts if part["type"] == "output_text"),
+        reasoning="".join(
+            p["text"] for p in parts if p["type"] in ("summary_text", "reasoning_text")
+        )
+        or None,
+        tool_calls=calls,
+        usage=usage_of(counts.get("input_tokens") or 0, counts.get("output_tokens") or 0, cached),
+        finish_reason="length" if response["status"] == "incomplete" else ended,
+        raw=response,
+    )
+
+
+def _emptied(whole: Json) -> Json:
+    return {**whole, _TEXT_EVENTS[whole["type"]][1]: ""} if whole["type"] in _TEXT_EVENTS else whole
+
+
+def _text_events(whole: Json, where: Json) -> Events:
+    if whole["type"] in _TEXT_EVENTS:
+        name, field = _TEXT_EVENTS[whole["type"]]
+        extra = {"logprobs": whole.get("logprobs") or []} if name == "output_text" else {}
+        yield f"{name}.delta", {**where, **extra, "delta": whole[field]}
+        for index, note in enumerate(whole.get("annotations") or ()):
+            yield (
+                f"{name}.annotation.added",
+                {**where, "annotation_index": index, "annotation": note},
+            )
+        named = {"name": whole["name"]} if "name" in whole else {}
+        yield f"{name}.done", {**where, **extra, **named, field: whole[field]}
+
+
+def _item_events(item: Json, output_index: int) -> Events:
+    lists = {name: item[name] for name in ("summary", "content") if item.get(name)}
+    opening = {**_emptied(item), **{name: [] for name in lists}}
+    opening |= {"status": "in_progress"} if item.get("status") else {}
+    yield "output_item.added", {"output_index": output_index, "item": opening}
+    where = {"item_id": item.get("id"), "output_index": output_index}
+    yield from _text_events(item, where)
+    for field, parts in lists.items():
+        name = "reasoning_summary_part" if field == "summary" else "content_part"
+        for index, part in enumerate(parts):
+            here = {**where, f"{field}_index": index}
+            bare: Json = {"annotations": []} if "annotations" in part else {}
+            yield f"{name}.added", {**here, "part": _emptied(part) | bare}
+            yield from _text_events(part, here)
+            yield f"{name}.done", {**here, "part": part}
+    yield "output_item.done", {"output_index": output_index, "item": item}
+
+
+def replay(response: Json, request: Json) -> Iterator[bytes]:
+    begun: Json = {"response": {**response, "status": "in_progress", "output": [], "usage": None}}
+    events = [("created", begun), ("in_progress", begun)]
+    for index, item in enumerate(response["output"]):
+        events += _item_events(item, index)
+    events.append((response["status"], {"response": response}))
+    for number, (name, fields) in enumerate(events):
+        kind = f"response.{name}"
+        yield event({"type": kind, "sequence_number": number, **fields}, kind)
+
+
+def _rests_on_state(request: Json) -> bool:
+    items = request["input"] if isinstance(request.get("input"), list) else ()
+    return (
+        any(request.get(name) for name in _STATE_FIELDS)
+        or bool((request.get("prompt_cache_options") or {}).get("prewarm"))
+        or any(tool.get("type") not in _CLIENT_TOOLS for tool in request.get("tools") or ())
+        or any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items)
+        or names_a_file(items)
+    )
+
+
+RESPONSES = Dialect(
+    "openai", "/responses", "input", ResponseAssembler, reply_of, replay, _rests_on_state
+)
