@@ -1,0 +1,100 @@
+"""Answers from an upstream server, through the same transport as a wrapped client's."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+
+import httpx2
+import orjson
+from starlette.datastructures import Headers
+
+from continuum.server.answers import Answer, Refusal
+from continuum.server.requests import CREDENTIAL_HEADERS
+from continuum.server.settings import Settings
+from continuum.session import Session
+from continuum.wire.dialect import Dialect, Json
+from continuum.wrap.clients import SDK_DEFAULTS
+from continuum.wrap.exchange import is_stream
+from continuum.wrap.transport import AsyncTransport
+
+_PASSED_BACK = (
+    b"content-type",
+    b"retry-after",
+    b"x-should-retry",
+    b"x-ratelimit-",
+    b"x-request-id",
+    b"x-continuum-",
+)
+
+
+class Proxy:
+    def __init__(self, upstream: str, settings: Settings) -> None:
+        self._base_url, self._settings = upstream.rstrip("/"), settings
+        no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+        self.client = httpx2.AsyncClient(**SDK_DEFAULTS, cookies=no_cookies)
+
+    def _request(self, route: str, headers: Headers, content: bytes | None) -> httpx2.Request:
+        """A key of this server's own never leaves it."""
+        sent = [(b"content-type", b"application/json")] if content else []
+        if self._settings.upstream_key:
+            sent.append((b"authorization", f"Bearer {self._settings.upstream_key}".encode()))
+        elif not self._settings.api_keys:
+            sent += [(n, v) for n, v in headers.raw if n.decode("latin-1") in CREDENTIAL_HEADERS]
+        method, url = "POST" if content else "GET", self._base_url + route
+        return self.client.build_request(method, url, headers=sent, content=content)
+
+    async def serve(
+        self, session: Session, dialect: Dialect, headers: Headers, content: bytes
+    ) -> Answer:
+        transport = AsyncTransport(session, self.client, [dialect], restates_usage=True)
+        request = self._request(dialect.route, headers, content)
+        with _reaching_upstream():
+            response = await transport.handle_async_request(request)
+            response.request = request
+            if not is_stream(response):
+                async with aclosing(response):
+                    await response.aread()
+                return self._whole(response)
+        chunks = _chunks(response)
+        await anext(chunks)  # once begun, closing it closes the response
+        return Answer(200, _passed_back(response), chunks)
+
+    async def models(self, headers: Headers) -> list[Json] | Answer:
+        """The upstream's list, or its refusal."""
+        with _reaching_upstream():
+            response = await self.client.send(self._request("/models", headers, None))
+        try:
+            return list(orjson.loads(response.content)["data"])
+        except (ValueError, LookupError, TypeError):
+            return self._whole(response)
+
+    def _whole(self, response: httpx2.Response) -> Answer:
+        content, key = response.content, self._settings.upstream_key
+        if key and response.status_code != 200:
+            content = content.replace(key.encode(), b"[API key]")
+        return Answer(response.status_code, _passed_back(response), content)
+
+
+def _passed_back(response: httpx2.Response) -> list[tuple[bytes, bytes]]:
+    return [(n.lower(), v) for n, v in response.headers.raw if n.lower().startswith(_PASSED_BACK)]
+
+
+async def _chunks(response: httpx2.Response) -> AsyncGenerator[bytes, None]:
+    async with aclosing(response):
+        yield b""
+        with _reaching_upstream():
+            async for chunk in response.aiter_bytes():
+                yield chunk
+
+
+@contextmanager
+def _reaching_upstream() -> Iterator[None]:
+    """Only the kind of failure is told: its text may quote a header."""
+    try:
+        yield
+    except httpx2.RequestError as error:
+        status = 504 if isinstance(error, httpx2.TimeoutException) else 502
+        message = f"the upstream server failed: {type(error).__name__}"
+        raise Refusal(status, message, code="upstream_error") from None

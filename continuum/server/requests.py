@@ -1,0 +1,121 @@
+"""Reads who is calling, what they ask and how it may be cached, within the server's limits."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import ipaddress
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import orjson
+from starlette.datastructures import Headers
+from starlette.requests import Request
+
+from continuum.keys import digest
+from continuum.server.answers import Refusal
+from continuum.server.settings import BODY_SECONDS, MAX_MODEL_CHARS, MAX_NESTING
+from continuum.wire.dialect import Json
+
+CREDENTIAL_HEADERS = ("authorization", "openai-organization", "openai-project")
+
+
+def is_loopback(host: str | None) -> bool:
+    with suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    return False
+
+
+def tenant_of(headers: Headers, api_keys: Sequence[str]) -> str:
+    """The caller's namespace, from which the key cannot be read back."""
+    if not api_keys:
+        _refuse_other_sites(headers)
+        given = [headers.get(name, "") for name in CREDENTIAL_HEADERS]
+        return f"caller-{digest(*given).hex()[:32]}" if any(given) else ""
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    own = digest("API key", key.strip())
+    matches = [hmac.compare_digest(own, digest("API key", known)) for known in api_keys]
+    if scheme.lower() != "bearer" or not any(matches):
+        message = "give one of this server's API keys as 'Authorization: Bearer KEY'"
+        raise Refusal(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+    return f"key-{own.hex()[:32]}"
+
+
+def _refuse_other_sites(headers: Headers) -> None:
+    """A web page can reach a loopback port through its reader's browser."""
+    for url in (f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost")):
+        with suppress(ValueError):
+            if is_loopback(urlsplit(url).hostname):
+                continue
+        raise Refusal(403, "a server with no API keys answers only to a loopback Host and Origin")
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    too_large = Refusal(413, f"the body is over {max_bytes} bytes", code="request_too_large")
+    stated = request.headers.get("content-length", "")
+    if stated.isdecimal() and (len(stated) > 18 or int(stated) > max_bytes):
+        raise too_large
+    content = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > max_bytes:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+    return bytes(content)
+
+
+def parse_body(content: bytes, prompt_field: str) -> Json:
+    too_deep = f"is nested more than {MAX_NESTING} deep"
+    try:
+        body = orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        problem = too_deep if "depth" in error.msg else f"is not JSON: {error}"
+        raise Refusal(400, f"the body {problem}") from None
+    if not isinstance(body, dict):
+        raise Refusal(400, "the body must be a JSON object")
+    if content.count(b"[") + content.count(b"{") > MAX_NESTING:
+        for name, value in body.items():
+            if _is_deeper(value, MAX_NESTING - 1):
+                raise Refusal(400, f"{name[:80]!r} {too_deep}", name[:80])
+    shapes = {"model": (str, "text"), "stream": (bool, "true or false")}
+    shapes |= {"stream_options": (dict, "an object")}
+    for name in ("model", prompt_field):
+        if body.get(name) is None:
+            raise Refusal(400, f"{name} is required", name)
+    for name, (kind, words) in shapes.items():
+        if body.get(name) is not None and not isinstance(body[name], kind):
+            raise Refusal(400, f"{name} must be {words}", name)
+    if len(body["model"]) > MAX_MODEL_CHARS:
+        raise Refusal(400, f"model must be at most {MAX_MODEL_CHARS} characters", "model")
+    return body
+
+
+def _is_deeper(value: object, depth: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(depth):
+        members = (m for one in level for m in (one.values() if isinstance(one, dict) else one))
+        level = [member for member in members if type(member) in (dict, list)]
+    return bool(level)
+
+
+def cache_options(headers: Headers, ttl: float | None) -> dict[str, Any]:
+    """Our call options for a request's Cache-Control and X-Continuum-Draw."""
+    pairs = (d.partition("=") for d in ",".join(headers.getlist("cache-control")).split(","))
+    directives = {name.strip().lower(): value.strip(' "') for name, _, value in pairs}
+    if (age := directives.get("max-age")) is not None:
+        if not (age.isascii() and age.isdigit()):
+            raise Refusal(400, "Cache-Control: max-age must be whole seconds", "Cache-Control")
+        ttl = min(float(age), ttl or 1e11)
+    options = {"ttl": ttl or None, "draw": headers.get("x-continuum-draw")}
+    if "only-if-cached" in directives:
+        options |= {"cache": "only", "ttl": 0 if "no-cache" in directives else ttl}
+    elif "no-store" in directives:
+        options["cache"] = "off"
+    elif "no-cache" in directives or ttl == 0:
+        options["cache"] = "refresh"
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,74 @@
+"""`continuum serve`, in a process of its own."""
+
+import asyncio
+
+import openai
+import pytest
+from typer.testing import CliRunner
+
+from continuum.cli import app
+from tests.support.models import SMOL
+from tests.support.providers import KEY, stored_bytes
+from tests.support.serving import serve_command
+from tests.support.sessions import cold, user
+
+
+def test_a_proxy_keeps_its_replies_across_a_restart_and_writes_no_key(tmp_path, provider):
+    (keys := tmp_path / "keys").write_text("# the team\nkey-of-ann\n")
+    (folder := tmp_path / "written").mkdir()
+    arguments = ("--upstream", provider.url, "--keys", keys, "--store", folder / "a.db")
+    for run in ("first", "second"):
+        with serve_command(*arguments, log=folder / run, CONTINUUM_UPSTREAM_KEY=KEY) as url:
+            client = openai.OpenAI(base_url=url, api_key="key-of-ann", default_query={"key": KEY})
+            whole = client.chat.completions.create(model="m", messages=user("hi"), temperature=0)
+            assert whole.choices[0].message.content == "reply 1"
+    assert len(provider.seen) == 1
+    assert not any(key in stored_bytes(folder) for key in (KEY.encode(), b"key-of-ann"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "nothing to serve"),
+        (["smol"], "backend:name"),
+        (["--upstream", "localhost"], "base URL"),
+        (["openai:m", "--host", "0.0.0.0"], "needs API keys"),
+        (["openai:m", "--keys", "absent"], "cannot read the keys"),
+        (["openai:m", "--max-body", "large"], "--max-body"),
+    ],
+)
+def test_a_bad_argument_is_named(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, ["serve", "--port", "0", *arguments])
+    assert result.exit_code == 2 and cause in result.output
+
+
+@pytest.mark.real
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on text completions
+def test_smollm2_answers_the_sdk_as_a_cold_run_does(tmp_path):
+    system = {"role": "system", "content": "You answer questions on geography. " * 12}
+    histories = [[system, *user(f"What is the capital of {land}?")] for land in ("France", "Peru")]
+    options = {"model": "smol", "temperature": 0, "max_tokens": 12}
+
+    async def converse(url):
+        async with openai.AsyncOpenAI(base_url=url, api_key="any") as client:
+            assert [model.id async for model in client.models.list()] == ["smol"]
+            plain = await client.chat.completions.create(messages=histories[0], **options)
+            async with client.chat.completions.stream(
+                messages=histories[1], stream_options={"include_usage": True}, **options
+            ) as stream:
+                chunks = [event async for event in stream if event.type == "content.delta"]
+                streamed = stream.current_completion_snapshot
+            assert len(chunks) > 3
+            again = await client.chat.completions.create(messages=histories[1], **options)
+            text = await client.completions.create(prompt="One, two, three,", **options)
+            return plain, streamed, again, text
+
+    with serve_command(f"smol={SMOL}", "--store", tmp_path / "a.db", log=tmp_path / "log") as url:
+        *wholes, text = asyncio.run(converse(url))
+    expected = [cold(history, SMOL, max_tokens=12).text for history in (*histories, histories[1])]
+    assert [whole.choices[0].message.content for whole in wholes] == expected
+    assert "Paris" in expected[0]
+    assert text.choices[0].text == cold("One, two, three,", SMOL, max_tokens=12).text
+    first, shared, hit = (whole.usage.prompt_tokens_details.cached_tokens for whole in wholes)
+    assert first == 0 and 80 <= shared < hit == wholes[2].usage.prompt_tokens

@@ -1,0 +1,49 @@
+"""Writes a Llama-family checkpoint with a byte-level BPE tokenizer as a GGUF file."""
+
+import json
+
+import gguf
+from safetensors.torch import load_file
+
+
+def write_gguf(folder, path):
+    config, tokenizer, settings = (
+        json.loads((folder / f"{name}.json").read_text())
+        for name in ("config", "tokenizer", "tokenizer_config")
+    )
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+    vocab, special = tokenizer["model"]["vocab"], {t["id"] for t in tokenizer["added_tokens"]}
+    kinds = gguf.TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocab, key=vocab.get))
+    writer.add_token_types(
+        [kinds.CONTROL if n in special else kinds.NORMAL for n in range(len(vocab))]
+    )
+    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(settings["chat_template"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not halves
+            weight = (
+                weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+            )
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,85 @@
+"""Servers on loopback, and the fixtures of the tests that use them."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from continuum import Session
+from continuum.backends import AnthropicBackend, OpenAIBackend
+from continuum.server import Settings, listen, make_server
+from tests.support.providers import KEY, Provider, until
+from tests.support.sessions import ROOT, registry
+
+COMMAND = [sys.executable, "-c", "from continuum.cli import main; main()"]
+_AMBIENT = ("OPENAI_", "ANTHROPIC_", "CONTINUUM_API", "CONTINUUM_UP", "LANGSMITH_", "LANGCHAIN_")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    """No key, endpoint or tracing of the developer's own is used."""
+    for name in [name for name in os.environ if name.startswith(_AMBIENT)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+@pytest.fixture
+def provider():
+    with Provider() as running:
+        yield running
+
+
+def remote_backends(provider, **settings):
+    settings = {"max_retries": 0, **settings}
+    return registry(
+        openai=OpenAIBackend(provider.url, KEY, **settings),
+        anthropic=AnthropicBackend(provider.root, KEY, **settings),
+    )
+
+
+@pytest.fixture
+def session(tmp_path, provider):
+    with Session.open(tmp_path / "agent.db", backends=remote_backends(provider)) as opened:
+        yield opened
+
+
+@contextmanager
+def serving(session, **settings):
+    """The base URL of a server on a thread of this process."""
+    settings = Settings(**settings)
+    with listen(settings, port=0) as listener:
+        server = make_server(session, settings)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        until(lambda: server.started)
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        finally:
+            server.should_exit = True
+            thread.join(30)
+
+
+@contextmanager
+def serve_command(*arguments, log, **environment):
+    """The base URL of `continuum serve` in a process of its own, which must stop cleanly."""
+    command = [*COMMAND, "serve", "--port", "0", *map(str, arguments)]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, cwd=ROOT, env=os.environ | environment
+        )
+    try:
+        until(lambda: "/v1" in log.read_text() or process.poll() is not None, 300)
+        assert process.poll() is None, log.read_text()
+        yield re.search(r"http://\S+/v1", log.read_text())[0]
+    finally:
+        process.terminate()
+        try:
+            process.wait(60)
+        finally:
+            process.kill()
+    assert process.returncode == 0, log.read_text()
