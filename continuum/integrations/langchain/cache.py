@@ -1,0 +1,127 @@
+"""LangChain's cache interface on a session's reply tiers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import orjson
+from langchain_core.caches import BaseCache
+from langchain_core.messages import message_to_dict, messages_from_dict
+from langchain_core.outputs import ChatGeneration, Generation
+from pydantic_core import to_jsonable_python
+
+from continuum.calls import Delta, Message, Reply, usage_of
+from continuum.concurrency import Cancellation
+from continuum.errors import Rejected, describe, warn
+from continuum.keys import digest
+from continuum.pipeline.call import Foreign
+from continuum.protocols import Backend, Context, Events, Facts, Finished
+from continuum.session import Session
+
+_ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
+_OF_ONE_RUN = ("id", "response_metadata", "usage_metadata")
+_ABSENT = Delta()
+
+
+class ContinuumCache(BaseCache):
+    """For `set_llm_cache`, or a model's `cache=`.
+
+    As everywhere, a sampled call is stored only with a seed or a draw, or under
+    `sampled="replay"`; a model that states no temperature counts as sampled.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def lookup(self, prompt: str, llm_string: str) -> Sequence[Generation] | None:
+        call = self._foreign(prompt, llm_string, _Given(None))
+        with self._session.relay(call, True, Cancellation()) as stream:
+            if any(delta is _ABSENT for delta in stream):
+                return None
+        return [_generation(stored) for stored in (stream.reply.raw or {})["generations"]]
+
+    def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
+        try:
+            reply = _reply(return_val)
+        except ValueError as error:
+            warn(f"a LangChain result is not JSON, and was not stored: {describe(error)}")
+            return
+        call = self._foreign(prompt, llm_string, _Given(reply))
+        with suppress(Rejected):
+            next(self._session.relay(call, False, Cancellation()), None)
+
+    def clear(self, **kwargs: Any) -> None:
+        """Forgets what LangChain caches stored in this namespace, and nothing else."""
+        self._session.forget(model=self._model())
+
+    def _model(self) -> str:
+        namespace = self._session.cache_namespace()
+        return "langchain:cache" + (f"/{digest(namespace).hex()[:16]}" if namespace else "")
+
+    def _foreign(self, prompt: str, llm_string: str, backend: Backend) -> Foreign:
+        # Only a digest: a model that LangChain cannot serialise may list its key here.
+        options: dict[str, Any] = {"settings": digest(llm_string).hex()}
+        for name in ("temperature", "seed"):
+            if found := re.findall(
+                rf"""["']{name}["'][:,] (-?\d+(?:\.\d+)?(?:e-?\d+)?)""", llm_string
+            ):
+                options[name] = float(found[-1])  # a call's own arguments come last
+        if messages := _messages(prompt):
+            return Foreign(self._model(), "messages", messages, options, backend)
+        return Foreign(self._model(), "prompt", prompt, options, backend)
+
+
+class _Given(Backend):
+    """LangChain calls the model itself. A lookup leaves its step at the first sign of a miss."""
+
+    def __init__(self, reply: Reply | None) -> None:
+        self._reply = reply
+
+    def identify(self, model: str, facts: Facts, offline: bool) -> str:
+        return digest("langchain", model).hex()
+
+    def submit(self, request: object, context: Context) -> Events:
+        yield _ABSENT if self._reply is None else Finished(self._reply)
+
+
+def _messages(prompt: str) -> list[Message]:
+    """A chat model's prompt, less what a hit changes in a reply that is fed back."""
+    messages = []
+    try:
+        for serialised in orjson.loads(prompt):
+            fields = {n: v for n, v in serialised["kwargs"].items() if n not in _OF_ONE_RUN}
+            kind = fields.pop("type")
+            messages.append({"role": _ROLES.get(kind, kind), **fields})
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
+    return messages
+
+
+def _reply(generations: Sequence[Generation]) -> Reply:
+    message = getattr(generations[0], "message", None) if generations else None
+    counts = getattr(message, "usage_metadata", None) or {}
+    return Reply(
+        text=str(generations[0].text) if generations else "",
+        tool_calls=to_jsonable_python(getattr(message, "tool_calls", [])),
+        usage=usage_of(counts.get("input_tokens", 0), counts.get("output_tokens", 0)),
+        raw={"generations": to_jsonable_python([_stored(one) for one in generations])},
+    )
+
+
+def _stored(generation: Generation) -> dict[str, Any]:
+    """With no id: LangGraph would take a second message with the same one for an edit."""
+    if not isinstance(generation, ChatGeneration):
+        return {"text": generation.text, "generation_info": generation.generation_info}
+    message = message_to_dict(generation.message.model_copy(update={"id": None}))
+    return {"message": message, "generation_info": generation.generation_info}
+
+
+def _generation(stored: dict[str, Any]) -> Generation:
+    """Builds only LangChain's own message types, so nothing stored can run code."""
+    if "message" not in stored:
+        return Generation(**stored)
+    message = messages_from_dict([stored["message"]])[0]
+    return ChatGeneration(message=message, generation_info=stored["generation_info"])
