@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from continuum.calls import Reason, Reply, Request
+from continuum.calls import Reason, Request
 from continuum.pipeline.call import Call
 from continuum.pipeline.runtime import Runtime
 from continuum.stored import StoredReply
@@ -41,11 +41,10 @@ class Similar:
         return self.index.lookup(question, self.embedder, why_unusable)
 
     def learn(
-        self, request: Request, reply: Reply, entry: StoredReply, outcome: Outcome | None
+        self, request: Request, entry: StoredReply, outcome: Outcome | None
     ) -> Outcome | None:
-        """A tool call's arguments come from the very words asked, so it is never served loosely."""
         question = self._question(request)
-        if isinstance(question, Outcome) or reply.tool_calls:
+        if isinstance(question, Outcome):
             self.index.forget(entry.key)  # an earlier reply to this request has been superseded
             return None
         return self.index.learn(question, self.embedder, outcome, entry)

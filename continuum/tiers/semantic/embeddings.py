@@ -47,6 +47,16 @@ def unit_vectors(values: Any, count: int) -> Vectors:
     return scaled
 
 
+def pooled(pieces: Sequence[Sequence[str]], encode: Callable[[list[str]], Any]) -> Vectors:
+    """For each text, the mean of the vectors of its pieces, weighted by their lengths."""
+    import numpy as np
+
+    flat = [piece for group in pieces for piece in group]
+    weighted = unit_vectors(encode(flat), len(flat)) * [[len(piece) + 1] for piece in flat]
+    starts = np.cumsum([0, *map(len, pieces[:-1])])
+    return unit_vectors(np.add.reduceat(weighted, starts), len(pieces))
+
+
 class SentenceTransformerEmbeddings(EmbeddingProvider):
     """A hub name or a folder. A text longer than the model's window is the mean of its pieces."""
 
@@ -67,16 +77,9 @@ class SentenceTransformerEmbeddings(EmbeddingProvider):
         return f"sentence-transformers:{state.hexdigest()}"
 
     def embed(self, texts: Sequence[str]) -> Vectors:
-        import numpy as np
-
         with shared_model("SentenceTransformer", self._name, self._device).using() as model:
-            pieces = [_pieces(text, model) for text in texts]
-            flat = [piece for group in pieces for piece in group]
-            vectors = model.encode(flat, normalize_embeddings=True, show_progress_bar=False)
-        if len(flat) > len(texts):
-            weighted = vectors * np.array([[len(piece) + 1] for piece in flat])
-            vectors = np.add.reduceat(weighted, np.cumsum([0, *map(len, pieces[:-1])]))
-        return unit_vectors(vectors, len(texts))
+            encode = functools.partial(model.encode, show_progress_bar=False)
+            return pooled([_pieces(text, model) for text in texts], encode)
 
 
 def _pieces(text: str, model: Any) -> list[str]:

@@ -38,7 +38,7 @@ FOREIGN_WORDS = _words(
     """el la los las una del que qué cómo cuál es por para con mi en y un le les des une du est
     et je pour dans comment quel quelle avec der das ein eine ist ich wie und nicht mit für von
     zu mein meine il di che è della um uma qual como não da het een van ik hoe wat och är jag hur
-    det hvordan jak się czy nie bir ve nasıl apa yang dan ang"""
+    det hvordan jak się czy nie bir ve apa yang dan ang"""
 )
 """Frequent words of other languages that are written in Latin letters."""
 

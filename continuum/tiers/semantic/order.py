@@ -158,11 +158,12 @@ def _regrouped_name(a: Words, b: Words) -> str | None:
 
 
 def _added_modifier(a: Words, b: Words) -> str | None:
-    """A word put before a bare term narrows it ("side effects"), which entailment often overlooks."""
+    """A word put before a bare term narrows it ("side effects"); entailment may overlook that."""
     theirs, adjacent = set(_keys(b)), set(pairwise(_keys(b)))
     for before, word, term in zip(a, a[1:], a[2:], strict=False):
         is_new = word.kind is Kind.CONTENT and word.key not in theirs
-        modifies = term.kind is Kind.CONTENT and term.is_joined and not _has_term([before])
+        is_first = not (_has_term([before]) and word.is_joined)
+        modifies = is_first and term.kind is Kind.CONTENT and term.is_joined
         if is_new and modifies and (before.key, term.key) in adjacent:
             return f"only one has {_quote([word, term])}"
     return None

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from hashlib import shake_128
 from typing import TYPE_CHECKING, NamedTuple
@@ -62,6 +64,17 @@ def _cosine(packed: bytes, vector: Vectors) -> float:
     return min(1.0, float(stored @ vector) / math.sqrt(stored @ stored))
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """One query has no work for a second thread, which would spin, and hang a forked child."""
+    num_threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        yield
+    finally:
+        faiss.omp_set_num_threads(num_threads)
+
+
 class _Sketches:
     """Those of one scope, oldest first."""
 
@@ -98,7 +111,7 @@ class Search(ForkSafe):
 
     def nearest(self, scope: bytes, vector: Vectors, min_similarity: float) -> Neighbours:
         sketch, num_damaged = pack(vector)[:SKETCH_BYTES], 0
-        with self.lock:
+        with self.lock, _one_thread():
             sketches = self._take(scope)
             while True:
                 ids = sketches.near(sketch, min_similarity)

@@ -97,7 +97,7 @@ def words_of(text: str) -> list[Word]:
     """Articles and the punctuation of prose are left out."""
     text = unicodedata.normalize("NFC", text)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+        text = pattern.sub(replacement, text)
     words: list[Word] = []
     for match in _TOKEN.finditer(text):
         before = text[: match.start()].rstrip(" \t\"'`\u201c(")[-1:]
@@ -112,6 +112,8 @@ def words_of(text: str) -> list[Word]:
             words.insert(-1, word)  # 3 May is May 3
         else:
             words.append(word)
+    if len(words) == 1 and words[0].kind is Kind.CONTENT and words[0].text.istitle():
+        return [words[0]._replace(kind=Kind.NAME)]  # a template's variable, rather than a sentence
     has_formula = re.search(r"\w\(|[-+*/^=<>|&] ?\(|\) ?[-+*/^=<>|&]", text)
     return words if has_formula else [word for word in words if word.key not in ("(", ")")]
 

@@ -1,0 +1,83 @@
+"""The default embedder and verifier, through a session."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.semantic_accuracy import measure_pairs
+from continuum import Reason, Session
+from continuum.tiers.semantic import EntailmentVerifier
+from tests.semantic.support import ask, lookup
+from tests.support.sessions import ROOT, python
+
+pytestmark = pytest.mark.real
+
+MANUAL = " ".join(f"Rule {number} applies to all staff." for number in range(130))
+
+
+@pytest.fixture
+def session(path, echo):
+    with Session.open(path, backends=echo.backends, semantic=True) as session:
+        yield session
+
+
+@pytest.mark.parametrize(
+    ("stored", "same", "different"),
+    [
+        ("lock my card", "please lock my card", "unlock my card"),
+        ("How big is Austria?", "How large is Austria?", "How big is Australia?"),
+        [f"{MANUAL} {q}" for q in ("Who wrote this?", "Who authored this?", "Who signs this?")],
+    ],
+    ids=["antonym", "name", "900 shared tokens"],
+)
+def test_a_rewording_is_served_and_a_look_alike_is_not(session, echo, stored, same, different):
+    first = ask(session, stored)
+    assert (ask(session, same).text, len(echo.calls)) == (first.text, 1)
+    assert ask(session, different).text == f"{different} #2"
+
+
+def test_a_language_that_the_models_do_not_know_is_a_miss(session):
+    ask(session, "Как включить звук?")
+    miss = lookup(ask(session, "Как выключить звук?"))
+    assert miss.reason is Reason.VETO and "English" in miss.detail
+
+
+def test_entailment_must_hold_both_ways():
+    verifier, broad, narrow = EntailmentVerifier(), "Tom has a pet.", "Tom has a dog."
+    assert verifier.entailment(narrow, broad) > 0.9
+    assert "entailment" in verifier(narrow, broad) and "entailment" in verifier(broad, narrow)
+
+
+def test_a_verifier_that_cannot_load_is_a_miss(session, tmp_path):
+    (tmp_path / "empty").mkdir()
+    session.semantic_cache().configure(verifier=EntailmentVerifier(tmp_path / "empty"))
+    ask(session, "lock my card")
+    miss = lookup(ask(session, "please lock my card"))
+    assert miss.reason is Reason.UNAVAILABLE and "cannot load" in miss.detail
+
+
+def test_the_caps_hold_on_our_own_pairs():
+    """They are model-written and model-labelled."""
+    recall, false_hits, _, plain = measure_pairs(Path(__file__).with_name("pairs.jsonl"))
+    assert recall >= 0.7 and false_hits <= 0.02 < plain
+
+
+@pytest.mark.parametrize(
+    ("name", "min_recall", "cap"), [("traps", 0.7, 0.02), ("paws", 0.5, 0.03), ("svamp", 0, 0.01)]
+)
+def test_the_caps_hold_on_the_optional_data(data, name, min_recall, cap):
+    recall, false_hits, _, plain = measure_pairs(data / "semantic" / f"{name}.jsonl")
+    assert (recall or 0) >= min_recall and false_hits <= cap < plain
+
+
+def test_the_example_serves_only_its_rewordings_and_loads_in_silence():
+    code = """
+        import os, runpy, sys
+        os.environ.pop("HF_HUB_DISABLE_PROGRESS_BARS")
+        os.dup2(1, 2)
+        runpy.run_path(sys.argv.pop(), run_name="__main__")
+    """
+    lines = python(code, ROOT / "examples" / "semantic_faq.py").splitlines()
+    assert len(lines) == 3 * 7
+    assert [n for n, line in enumerate(lines[::3]) if line.startswith("[semantic]")] == [1, 4]
+    assert (lines[5], lines[14]) == (lines[2], lines[11])
