@@ -91,8 +91,13 @@ class TierLookup(NamedTuple):
         return f"{self.tier}: {_MEANINGS[self.reason]}{detail}"
 
 
+class _Explainable:
+    __slots__ = ("explainer",)  # set by the session; no part of the record's value
+    explainer: Callable[[Any], list[str]]
+
+
 @dataclass(slots=True)
-class ReuseStepRecord:
+class ReuseStepRecord(_Explainable):
     """What one LLM call reused and computed, in the model's own tokens."""
 
     node_name: str = ""
@@ -101,8 +106,12 @@ class ReuseStepRecord:
     namespace: str = ""
     key: str = ""
     """The memo key of the reply that this step was served, or made."""
+    run: str = ""
+    """The id of its graph's run; for a single call, its own."""
     started_at: float = 0.0
     seconds: float = 0.0
+    seconds_saved: float = 0.0
+    """What the stored reply took to make, or the skipped prefill would take at today's speed."""
     served_by: str = "backend"
     lookups: tuple[TierLookup, ...] = ()
     total_tokens: int = 0
@@ -117,9 +126,6 @@ class ReuseStepRecord:
     semantic_similarity: float = 0.0
     semantic_source: str = ""
     """The id of the step whose reply the semantic tier served, or in shadow mode would have."""
-    explainer: Callable[[ReuseStepRecord], list[str]] | None = field(
-        default=None, repr=False, compare=False
-    )
 
     @property
     def cache_hit(self) -> bool:
@@ -158,7 +164,7 @@ class ReuseStepRecord:
         lines = [str(lookup) for lookup in self.lookups]
         if self.served_by == "backend":
             lines += [f"{tier}: not attached" for tier in Tier if tier not in checked]
-        if self.explainer:
+        if hasattr(self, "explainer"):
             lines += self.explainer(self)
         return "\n  ".join([head, *lines])
 
@@ -179,7 +185,7 @@ class ReuseStepRecord:
         return cls(**{**values, "lookups": lookups})
 
 
-_STEP_FIELDS = tuple(f.name for f in fields(ReuseStepRecord) if f.name != "explainer")
+_STEP_FIELDS = tuple(f.name for f in fields(ReuseStepRecord))
 _NO_STEP = ReuseStepRecord()
 
 
@@ -192,6 +198,8 @@ class Delta:
     tool_calls: tuple[dict[str, Any], ...] = ()
     raw: Any = field(default=None, compare=False)
     """The provider's own event, where it is being passed on as it came."""
+    reuse: tuple[str, int] | None = field(default=None, compare=False)
+    """The step's tier and tokens saved, where they are known before its record is."""
 
     def __str__(self) -> str:
         return self.text
@@ -210,6 +218,8 @@ class Reply:
     logprobs: list[dict[int, float]] | None = None
     raw: dict[str, Any] | None = None
     """A provider's own response, with its parts in order."""
+    message_fields: dict[str, Any] | None = None
+    """A provider's own fields that must go back with the message, such as signed thinking."""
     step: ReuseStepRecord = field(default_factory=lambda: _NO_STEP, repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -224,7 +234,7 @@ class Reply:
         if self.tool_calls:
             message["content"] = self.text or None
             message["tool_calls"] = copy.deepcopy(self.tool_calls)
-        return message
+        return message | copy.deepcopy(self.message_fields or {})
 
     def deltas(self) -> Iterator[Delta]:
         """The reply as a stream would give it."""

@@ -85,6 +85,9 @@ class Finished:
     compute_steps: int = 0
     prompt_ids: bytes = b""
     """Stored with the reply and handed back to `probe`, which then need not tokenise."""
+    seconds: float = 0.0
+    """What making the reply again would take, if not the time that this call took."""
+    seconds_saved: float = 0.0
 
 
 Events = Generator[Delta | Finished, None, None]
@@ -111,3 +114,4 @@ class Backend(Protocol):
 
     def foresee(self, model: str, context: Context) -> None:
         """Hears that `context.forecast` has changed. At the end of its run it is empty."""
+        return

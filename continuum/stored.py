@@ -1,10 +1,12 @@
-"""A reply as the tiers keep it."""
+"""Replies and steps as they are kept."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 import orjson
+
+from continuum.calls import ReuseStepRecord
 
 ENTRY_OVERHEAD_BYTES = 400
 OUTPUT_TOKEN_COST = 8
@@ -22,6 +24,8 @@ class StoredReply(NamedTuple):
     reply: bytes
     request: bytes = b""
     prompt_ids: bytes = b""
+    seconds: float = 0.0
+    """How long it took to make."""
 
     @property
     def size_bytes(self) -> int:
@@ -40,3 +44,11 @@ class StoredReply(NamedTuple):
         if ttl is not None and now >= self.created_at + ttl:
             return True
         return self.expires_at is not None and now >= self.expires_at
+
+
+class LoggedStep(NamedTuple):
+    step: ReuseStepRecord
+    model: str
+    """The model's identity."""
+    request: bytes
+    """Kept to explain misses: empty for a memo hit, and for a call with the cache off."""

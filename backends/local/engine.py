@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import threading
+import time
 from collections.abc import Callable
 
 from continuum.backends.local.foresight import Foresight
@@ -19,18 +20,31 @@ WAIT_FOR_ROOM_SECONDS = 0.005
 _live: set[Engine] = set()
 
 
+class PrefillSpeed:
+    """Taken from the widest passes so far: a narrow one spends its time reading the weights."""
+
+    def __init__(self) -> None:
+        self.seconds_per_token, self._widest = 0.0, 0
+
+    def observe(self, num_tokens: int, seconds: float) -> None:
+        if num_tokens >= self._widest:
+            self.seconds_per_token, self._widest = seconds / num_tokens, min(num_tokens, 128)
+
+
 class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
         foresight: Foresight,
         make_runner: Callable[[], Runner],
+        speed: PrefillSpeed,
         lock: threading.RLock,
         retire: Callable[[], object],
     ) -> None:
         """`lock` guards the inbox. An idle engine calls `retire` with it held, and ends."""
         self._scheduler, self._foresight, self._make_runner = scheduler, foresight, make_runner
         self._retire, self._arrived = retire, threading.Condition(lock)
+        self._speed = speed
         self._inbox: list[Job | Context] = []
         self._runner: Runner | None = None
         self._is_stopping = False
@@ -57,8 +71,16 @@ class Engine:
 
     def _step(self, chunks: dict[Job, Chunk]) -> None:
         self._runner = self._runner or self._make_runner()
+        began = time.perf_counter()
         logits = iter(self._runner.run(list(chunks.values()), next(iter(chunks)).threads))
+        seconds, num_tokens = (
+            time.perf_counter() - began,
+            sum(len(c.tokens) for c in chunks.values()),
+        )
+        self._speed.observe(num_tokens, seconds)
         for job, chunk in chunks.items():
+            job.seconds += seconds * len(chunk.tokens) / num_tokens
+            job.seconds_saved = job.prefix_hit_len * self._speed.seconds_per_token
             try:
                 if chunk.needs_logits:
                     job.sample(next(logits))

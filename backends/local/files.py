@@ -61,6 +61,10 @@ def check_supported(folder: Path) -> None:
         )
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", *_VOCABULARIES))
+
+
 def weight_files(folder: Path) -> list[str]:
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").exists() or not index.exists():
@@ -71,7 +75,7 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def find_folder(name: str, offline: bool) -> Path:
+def find_folder(name: str, offline: bool, *, needs_weights: bool = True) -> Path:
     """A folder of that name, else the hub's cache, else a download."""
     folder = Path(name).expanduser()
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
@@ -86,15 +90,17 @@ def find_folder(name: str, offline: bool) -> Path:
         config = hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
         if isinstance(config, str):
             folder = Path(config).parent
-            if all((folder / f).exists() for f in ("tokenizer_config.json", *weight_files(folder))):
+            needed = weight_files(folder) if needs_weights else ["tokenizer.json"]
+            if all((folder / file).exists() for file in ("tokenizer_config.json", *needed)):
                 return folder
         if offline:
             raise InvalidRequest(f"{name!r} has not been downloaded")
         # The small files first, so that an unsupported model costs no large download.
         small = [*_SETTINGS, *_VOCABULARIES]
         folder = Path(hub.snapshot_download(repo, revision=revision or None, allow_patterns=small))
-        check_supported(folder)
-        hub.snapshot_download(repo, revision=folder.name, allow_patterns=weight_files(folder))
+        if needs_weights:
+            check_supported(folder)
+            hub.snapshot_download(repo, revision=folder.name, allow_patterns=weight_files(folder))
     except InvalidRequest:
         raise
     except Exception as error:  # the hub's errors have no common base
@@ -134,7 +140,6 @@ class ModelFiles:
         present = [
             (Path(path), signature) for path, signature in self._signatures.items() if signature
         ]
-        self.has_tokenizer = any(p.name in ("tokenizer.json", *_VOCABULARIES) for p, _ in present)
         contents = (f"{p.name} {_content_digest(p, signature, facts)}" for p, signature in present)
         self.fingerprint = digest(*contents).hex()
         self.check_unchanged()

@@ -52,7 +52,7 @@ class Foresight:
         """Only into free memory: a node that may never run must not push anything out."""
         assert context.layers
         cache, prompt = self._cache, [*tokens, *CONTINUED]
-        needed = cache.spec.bytes_for(len(prompt)) + cache.spec.checkpoint_bytes
+        needed = cache.bytes_for(len(prompt), num_checkpoints=1)
         if cache.budget.used_bytes + needed <= cache.budget.max_bytes:
             _, stored = context.layers.probe(cache.spec, context.namespace, prompt)
             if stored > cache.probe(context.namespace, prompt)[1]:

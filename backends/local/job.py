@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import queue
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from continuum.backends.local.options import Options
 from continuum.backends.local.parsing import OutputParser
 from continuum.backends.local.sampler import Logits, top_logprobs
 from continuum.backends.local.text import Detokenizer, StopStrings
-from continuum.calls import Delta, Reply, usage_of
+from continuum.calls import Delta, Reply, Tier, usage_of
 from continuum.context import ContextCacheRequest, DecodeContext
 from continuum.context.pages import Entry
 from continuum.protocols import Context, Events, Finished, Probe
@@ -37,6 +37,9 @@ class Job:
     """What the cache had when the job was first admitted."""
     prefix_hit_len: int = 0
     compute_steps: int = 0
+    seconds: float = 0.0
+    """Its share of the forward passes: no loading, and no waiting for others."""
+    seconds_saved: float = 0.0
     times_passed_over: int = 0
     wanted: Entry | None = None
     is_abandoned: bool = False
@@ -54,6 +57,12 @@ class Job:
     @property
     def is_cancelled(self) -> bool:
         return self.is_abandoned or self.context.cancellation.requested
+
+    @property
+    def _tier(self) -> str:
+        if not (self.found and self.prefix_hit_len):
+            return "backend"
+        return (Tier.GDN_STATE if self.found.hybrid else Tier.PREFIX_KV).value
 
     @property
     def headroom(self) -> int:
@@ -75,7 +84,7 @@ class Job:
             self.slots.finished.add(0)
         for delta in self.parser.push(text, self.finish_reason is not None):
             if self.context.streams:
-                self.events.put(delta)
+                self.events.put(replace(delta, reuse=(self._tier, self.prefix_hit_len)))
 
     def finished(self) -> Finished:
         assert self.finish_reason
@@ -91,7 +100,14 @@ class Job:
             logprobs=None if self.options.logprobs is None else self._logprobs,
         )
         return Finished(
-            reply, self.found, self.prefix_hit_len, True, self.compute_steps, self.prompt_ids
+            reply,
+            self.found,
+            self.prefix_hit_len,
+            sends_suffix_only=True,
+            compute_steps=self.compute_steps,
+            prompt_ids=self.prompt_ids,
+            seconds=self.seconds + self.seconds_saved,
+            seconds_saved=self.seconds_saved,
         )
 
     def read_events(self) -> Events:

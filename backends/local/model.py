@@ -8,7 +8,7 @@ import torch
 
 from continuum.backends.local import models
 from continuum.backends.local.architecture import read_architecture
-from continuum.backends.local.engine import Engine
+from continuum.backends.local.engine import Engine, PrefillSpeed
 from continuum.backends.local.files import ModelFiles
 from continuum.backends.local.foresight import Foresight
 from continuum.backends.local.job import Job
@@ -36,12 +36,13 @@ class LocalModel(ForkSafe):
         super().__init__()
         self.files, self._kernels = files, kernels
         self._arch = arch = read_architecture(files.folder)
-        self.prompts = Prompts(files, arch.vocab_size, arch.context_tokens)
+        self.prompts = Prompts(files.folder, arch.vocab_size, arch.context_tokens)
         files.check_unchanged()
         self.state_shape = arch.state_shape
-        added = self.prompts.tokenizer.get_added_tokens_decoder() if files.has_tokenizer else {}
+        added = self.prompts.tokenizer.get_added_tokens_decoder() if self.prompts.tokenizer else {}
         self._silent_ids = {i for i, t in added.items() if t.special and t.content not in MARKERS}
         self._loading = ForkSafe(lock_rank=-1)
+        self._speed = PrefillSpeed()
         self._decoder: Decoder | None = None
         self._engines: dict[ContextCacheCoordinator, Engine] = {}
 
@@ -81,6 +82,7 @@ class LocalModel(ForkSafe):
                     Scheduler(cache),
                     Foresight(cache, self.prompts),
                     partial(self._make_runner, cache),
+                    self._speed,
                     self.lock,
                     partial(self._engines.pop, cache),
                 )

@@ -6,12 +6,13 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 from transformers import AutoTokenizer
 
-from continuum.backends.local.files import ModelFiles
+from continuum.backends.local.files import has_tokenizer
 from continuum.backends.local.template import ChatTemplate
 from continuum.calls import Message, Request
 from continuum.concurrency import ForkSafe
@@ -35,9 +36,9 @@ class Encoded(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, files: ModelFiles, vocab_size: int, context_tokens: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, context_tokens: int) -> None:
         self._folder, self._vocab_size, self._context_tokens = (
-            files.folder,
+            folder,
             vocab_size,
             context_tokens,
         )
@@ -46,18 +47,18 @@ class Prompts:
         self.tokenizer: Any = None
         """The `tokenizers` object; None for a checkpoint that takes only token ids."""
         self.eos_ids: set[int] = set()
-        if files.has_tokenizer:
+        if has_tokenizer(folder):
             try:
-                full = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+                full = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
                 self.tokenizer = full.backend_tokenizer
             except Exception as error:
                 raise InvalidRequest(
-                    f"the tokenizer in {files.folder} cannot be loaded: {describe(error)}"
+                    f"the tokenizer in {folder} cannot be loaded: {describe(error)}"
                 ) from error
             self.tokenizer.no_truncation()
             self.tokenizer.no_padding()
             self.eos_ids = {full.eos_token_id} - {None}
-            self._template = ChatTemplate(full, str(files.folder))
+            self._template = ChatTemplate(full, str(folder))
 
     def encode(self, request: Request) -> Encoded:
         encoded = (

@@ -51,9 +51,8 @@ class Runner:
         cos, sin = map(kernels.array, self._rope.at(np.concatenate(places)))
         positions = Positions(np.array(spans, np.int32), np.array(table, np.int32), cos, sin)
         pages, states = kernels.array(self._pages), kernels.array(self._states)
-        return self._decoder(
-            Batch(np.array(ids, np.int32), positions, pages, states, runs, logit_rows)
-        )
+        batch = Batch(np.array(ids, np.int32), positions, pages, states, runs, logit_rows)
+        return self._decoder(batch)
 
     def _prepare_state(self, state: int, chunk: Chunk) -> None:
         for handle in chunk.plan.evict_keys:
@@ -79,5 +78,5 @@ def _by_layer(pool: HostPool, is_state: bool, layers: int, layer_bytes: int) -> 
     """A view of the pool as [layer][handle][floats]."""
     shape = (layers, pool.counts[is_state], layer_bytes // 4)
     return np.ndarray(
-        shape, np.float32, pool.regions[is_state], 0, (layer_bytes, pool.strides[is_state], 4)
+        shape, np.float32, pool.regions[is_state], 0, (layer_bytes, pool.block_bytes[is_state], 4)
     )

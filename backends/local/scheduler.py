@@ -166,7 +166,7 @@ class Scheduler:
         return True
 
     def _check_fits(self, job: Job, num_tokens: int) -> None:
-        needed, budget = self.cache.spec.bytes_for(num_tokens), self.cache.budget.max_bytes
+        needed, budget = self.cache.bytes_for(num_tokens), self.cache.budget.max_bytes
         if needed > budget:
             num_generated = len(job.history) - len(job.prompt)
             reply = f" and a reply past {num_generated}" if num_generated else ""

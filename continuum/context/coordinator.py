@@ -30,6 +30,9 @@ from continuum.keys import chain
 class Pool(Protocol):
     """The memory behind handles. Pages and recurrent states are numbered apart, each from 0."""
 
+    block_bytes: tuple[int, int]
+    """What a page and a recurrent state really take, padding included."""
+
     def copy(self, is_state: bool, source: int, destination: int) -> None: ...
 
     def read(self, is_state: bool, handle: int) -> bytes: ...
@@ -124,9 +127,14 @@ class ContextCacheCoordinator:
             key = chain(self.spec.root_key(namespace), tokens[:PAGE_TOKENS])
             return self.budget.order.remembers(key)
 
+    def bytes_for(self, num_tokens: int, num_checkpoints: int = 0) -> int:
+        """What one sequence of this length needs in order to run, and to save checkpoints."""
+        page_bytes, state_bytes = self.pool.block_bytes
+        return pages_for(num_tokens) * page_bytes + (1 + num_checkpoints) * state_bytes
+
     def has_ample_room(self, num_tokens: int, num_checkpoints: int) -> bool:
         """Whether a request could run and keep all its state beside today's leases."""
-        size_bytes = self.spec.bytes_for(num_tokens) + num_checkpoints * self.spec.checkpoint_bytes
+        size_bytes = self.bytes_for(num_tokens, num_checkpoints)
         num_entries = pages_for(num_tokens) + num_checkpoints * self.spec.hybrid
         return (
             self.budget.leased_bytes + size_bytes <= self.budget.max_bytes
@@ -142,7 +150,7 @@ class ContextCacheCoordinator:
     def allocate(self, num_pages: int, num_states: int) -> list[Block] | None:
         """Leases new blocks, pages first: all of them, or none and with nothing evicted."""
         self.check_sound()
-        sizes = (self.spec.page_bytes, self.spec.checkpoint_bytes)
+        sizes = self.pool.block_bytes
         if not self.budget.reserve(num_pages * sizes[0] + num_states * sizes[1]):
             return None
         taken = []

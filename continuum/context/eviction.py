@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -163,7 +163,8 @@ class Budget:
     def __init__(self, max_entries: int, max_bytes: int) -> None:
         self.max_entries, self.max_bytes = max_entries, max_bytes
         self.num_entries = self.used_bytes = self.num_leased = self.leased_bytes = 0
-        self.num_evictions = 0
+        self.evictions: Counter[str] = Counter()
+        """By tier."""
         self.order = EvictionOrder()
 
     def reserve(self, size_bytes: int) -> bool:
@@ -182,5 +183,5 @@ class Budget:
     def _evict(self) -> bool:
         if victim := self.order.victim():
             victim.owner.remove(victim)
-            self.num_evictions += 1
+            self.evictions["gdn_state" if victim.block.is_state else "prefix_kv"] += 1
         return victim is not None

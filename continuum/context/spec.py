@@ -39,10 +39,6 @@ class StateSpec:
     def checkpoint_bytes(self) -> int:
         return self.recurrent_layers * self.checkpoint_layer_bytes
 
-    def bytes_for(self, num_tokens: int) -> int:
-        """What one sequence of this length needs in order to run."""
-        return pages_for(num_tokens) * self.page_bytes + self.checkpoint_bytes
-
     @cached_property
     def json(self) -> bytes:
         return orjson.dumps(astuple(self))

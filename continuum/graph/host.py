@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from continuum.calls import Reply
@@ -48,5 +49,8 @@ class Host(Protocol):
 
     def resolve(self, awaitable: Any) -> Any:
         """Runs what an async tool returned."""
+
+    def running(self, run_id: str | None) -> AbstractContextManager[object]:
+        """Spans the whole run."""
 
     def report(self, event: NodeEvent) -> None: ...

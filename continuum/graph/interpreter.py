@@ -88,7 +88,8 @@ class _Run:
         outputs = self._graph.outputs
         self._check_inputs(outputs)
         try:
-            self._scheduler.run(outputs)
+            with self._host.running(self._run_id):
+                self._scheduler.run(outputs)
         finally:
             self._coming.clear()
             self._host.foresee(self._forecast)

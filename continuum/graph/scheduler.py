@@ -44,6 +44,7 @@ class _Task:
     node: Node
     evaluation: Evaluation
     missing: set[Node] = field(default_factory=set)
+    needs: list[str] = field(default_factory=list)
     tolerant: bool = False
     started_at: float = 0.0
 
@@ -126,6 +127,7 @@ class Scheduler:
                 self._wait(task, step)
 
     def _wait(self, task: _Task, need: Need) -> None:
+        task.needs += [node.name for node in need.nodes]
         failure = next((self.errors[node] for node in need.nodes if node in self.errors), None)
         if failure and not need.tolerant:
             self._ready.append((task, None, failure))
@@ -147,7 +149,9 @@ class Scheduler:
             step = value.step if node.kind == "llm" and isinstance(value, Reply) else None
             seconds = time.time() - task.started_at
             self._host.report(
-                NodeEvent(node.name, node.kind, task.started_at, seconds, step, error)
+                NodeEvent(
+                    node.name, node.kind, task.started_at, seconds, step, error, tuple(task.needs)
+                )
             )
         for waiter in self._waiters.pop(node, ()):
             if node in waiter.missing:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from continuum.concurrency import Cancellation
 from continuum.errors import ContinuumError, InvalidRequest
 from continuum.graph.host import LlmWork, Outline
 from continuum.keys import digest
-from continuum.metrics.observer import NodeEvent
+from continuum.metrics.observer import NodeEvent, RunEvent
 from continuum.pipeline.call import Call, make_call
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import Step, finish, make_context
@@ -42,6 +43,8 @@ class GraphHost:
             defaults,
             loop,
         )
+        self._run = runtime.next_step_id()
+        self._events: list[NodeEvent] = []
         self._listeners: dict[str, tuple[Backend, Context] | None] = {}
 
     def _make_call(self, messages: list[Any], options: Mapping[str, Any]) -> Call:
@@ -52,7 +55,7 @@ class GraphHost:
         call.name = call.path = work.path
         call.frame, call.sources = work.frame, work.sources
         forecast = partial(self._requests, call.model, work.forecast)
-        step = Step(self._runtime, call, self.cancellation, forecast, work.on_dispatch)
+        step = Step(self._runtime, call, self.cancellation, forecast, work.on_dispatch, self._run)
         return finish(step.run(streams=False))
 
     def _calls(self, forecast: Forecast) -> Iterator[Call]:
@@ -145,5 +148,22 @@ class GraphHost:
         self.cancellation.on_request(future.cancel)
         return future.result()
 
+    @contextmanager
+    def running(self, run_id: str | None) -> Iterator[None]:
+        runtime, started_at = self._runtime, self._runtime.clock()
+        event = RunEvent(self._run, run_id, self._namespace, started_at)
+        runtime.tell_observer("on_run_start", event)
+        try:
+            yield
+        except BaseException as error:
+            event = replace(event, error=error)
+            raise
+        finally:
+            event = replace(event, seconds=runtime.clock() - started_at, nodes=tuple(self._events))
+            if runtime.history:
+                runtime.history.add_run(event.to_dict())
+            runtime.tell_observer("on_run_end", event)
+
     def report(self, event: NodeEvent) -> None:
+        self._events.append(event)
         self._runtime.tell_observer("on_node", event)

@@ -1,10 +1,19 @@
-"""What tiers 1 and 2 say of a step, given what the backend found and did."""
+"""What the tiers say of a step, in its record and in a `CacheMiss`."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+import orjson
+
 from continuum.calls import Reason, Tier, TierLookup
+from continuum.errors import CacheMiss
+from continuum.metrics.differences import closest, first_difference
+from continuum.metrics.explain import MAX_CANDIDATES
+from continuum.pipeline.call import Call
 from continuum.policy import ReusePolicy, ReusePolicyKind
 from continuum.protocols import Probe
+from continuum.tiers.memo import MemoTable
 
 _STATELESS = (
     TierLookup(Tier.PREFIX_KV, Reason.NOT_APPLICABLE, "no model state to look at"),
@@ -37,3 +46,20 @@ def state_lookups(
         pages = checkpoint = (Reason.UNAVAILABLE, "no room to restore it")
     recurrent = TierLookup(Tier.GDN_STATE, *checkpoint) if state.hybrid else _DENSE
     return TierLookup(Tier.PREFIX_KV, *pages), recurrent
+
+
+def cache_miss(
+    call: Call, identity: str, lookups: Iterable[TierLookup], memo: MemoTable | None
+) -> CacheMiss:
+    why = "; ".join(map(str, lookups)) or "no memo is attached"
+    earlier = memo.newest(call.namespace, MAX_CANDIDATES) if memo else []
+    owners = {entry.request: entry.model for entry in reversed(earlier) if entry.request}
+    if (nearest := closest(call.body, owners)) is None:
+        hint = f"The namespace {call.namespace!r} has no stored replies."
+    elif difference := first_difference(orjson.loads(call.body), orjson.loads(nearest)):
+        hint = f"Against the nearest stored request, {difference}."
+    elif owners[nearest] != identity:
+        hint = "The same request is stored for another model, or another version of this one."
+    else:
+        hint = "The same request is stored, but expired, refused or for another draw."
+    return CacheMiss(f"no stored reply for {call.name!r} ({why}). {hint}")

@@ -22,6 +22,7 @@ class ModelDirectory:
         self.backends, self.rows = backends, rows
         self._facts: dict[str, str] = {}
         self._current: dict[str, str] = {}
+        self._former: dict[str, list[str]] = {}
 
     def recall(self, key: str) -> str | None:
         return (self.rows.get(key) if self.rows else None) or self._facts.get(key)
@@ -30,6 +31,7 @@ class ModelDirectory:
         if len(self._facts) >= _MAX_FACTS:
             self._facts.clear()
             self._current.clear()
+            self._former.clear()
         self._facts[key] = value
         if self.rows:
             self.rows.put(key, value)
@@ -40,6 +42,10 @@ class ModelDirectory:
     def in_use(self) -> dict[str, str]:
         """The identity of each model that has been resolved."""
         return self._current.copy()
+
+    def former(self, model: str) -> list[str]:
+        """What a resolved string stood for before."""
+        return self._former.get(model, [])
 
     def identities(self, model: str) -> list[str]:
         """All that this string has stood for, the newest last."""
@@ -65,4 +71,5 @@ class ModelDirectory:
                 newest = [*(old for old in known if old != identity), identity][-_IDENTITIES_KEPT:]
                 self.remember(f"identities of {model!a}", "\n".join(newest))
             self._current[model] = identity
+            self._former[model] = [old for old in known if old != identity]
         return backend, identity

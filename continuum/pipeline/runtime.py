@@ -6,12 +6,14 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from continuum.calls import ReuseStepRecord
 from continuum.concurrency import Cancellation, ForkSafe
 from continuum.context import KVCacheIndex
-from continuum.errors import InvalidRequest, describe, warn
+from continuum.errors import ContinuumWarning, InvalidRequest, describe, warn
+from continuum.metrics.explain import Explainer
 from continuum.metrics.observer import ReuseObserver
 from continuum.metrics.summary import Summary
 from continuum.metrics.totals import CacheTierStats, ReuseMetrics
@@ -20,6 +22,7 @@ from continuum.pipeline.models import ModelDirectory
 from continuum.policy import ReusePolicy
 from continuum.registry import BackendRegistry
 from continuum.scope import Scope
+from continuum.stored import LoggedStep
 from continuum.tiers.inflight import CallsInFlight
 from continuum.tiers.layers import LayerKVCacheIndex
 from continuum.tiers.memo import MemoTable
@@ -48,6 +51,7 @@ class Runtime(ForkSafe):
         self.clock: Callable[[], float] = time.time
         self.models = ModelDirectory(backends)
         self.metrics = ReuseMetrics(session_id)
+        self.explainer = Explainer()
         self.policy = ReusePolicy.always()
         self.observer: ReuseObserver | None = None
         self.memo: MemoTable | None = None
@@ -87,10 +91,11 @@ class Runtime(ForkSafe):
         self.memo = MemoTable(memory=memo_bytes, rows=ReplyRows(store))
         self.layers = LayerKVCacheIndex(store=store)
         self.history, self._journal, self.models.rows = (
-            History(store),
+            History(store, self.cache.budget.evictions),
             Journal(store),
             FactRows(store),
         )
+        self.explainer.archive = self.history
         if isinstance(store.blobs, FolderBlobs) and not store.readonly:
             self.in_flight = CallsInFlight(store.blobs.lock)
         store.notices.listen(self.drop_from_memory)
@@ -118,19 +123,28 @@ class Runtime(ForkSafe):
             self._journal = self._journal or Journal(Store(None, _JOURNAL_BYTES))
             return self._journal
 
-    def record(self, step: ReuseStepRecord, model_identity: str) -> None:
+    def record(self, logged: LoggedStep) -> None:
+        step = logged.step
+        step.explainer = self.explainer
         self.metrics.record(step)
+        self.explainer.add(logged)
         if self.history:
-            self.history.add(step, model_identity)
+            self.history.add(logged)
         if self.observer:
             for lookup in step.lookups:
                 self.tell_observer("on_lookup", step, lookup)
 
     def find_step(self, step_id: str) -> ReuseStepRecord:
-        recent = next((step for step in self.metrics.steps if step.id == step_id), None)
-        if step := recent or (self.history and self.history.find(step_id)):
+        if step := next((step for step in self.metrics.steps if step.id == step_id), None):
             return step
+        if self.history and (logged := self.history.find(step_id)):
+            return logged.step
         raise InvalidRequest(f"there is no step with the id {step_id!r}")
+
+    def hears(self, method: str) -> bool:
+        """Whether the observer has a method of its own for this."""
+        own = getattr(getattr(self.observer, method, None), "__func__", None)
+        return own is not None and own is not getattr(ReuseObserver, method)
 
     def tell_observer(self, method: str, *arguments: object) -> None:
         try:
@@ -139,27 +153,31 @@ class Runtime(ForkSafe):
         except Exception as error:
             if not self._observer_has_failed:
                 self._observer_has_failed = True
-                warn(f"the observer failed in {method}, and the run goes on: {describe(error)}")
+                message = f"the observer failed in {method}, and the run goes on: {describe(error)}"
+                with suppress(ContinuumWarning):  # even where warnings are errors
+                    warn(message)
 
     def stats(self) -> list[CacheTierStats]:
         if not self.is_closed:
             self.catch_up()
-        with self.cache.lock:
-            kept = [(c.num_pages, c.num_checkpoints, c.spec) for c in self.cache.coordinators()]
-        capacity = self.cache.max_entries
-        pages = sum(n for n, _, _ in kept), capacity, sum(n * s.page_bytes for n, _, s in kept)
-        states = (
-            sum(n for _, n, _ in kept),
-            capacity,
-            sum(n * s.checkpoint_bytes for _, n, s in kept),
-        )
-        tiers = (self.memo, self.semantic, self.layers, self.memory_graph)
-        attached = [tier.stats() for tier in tiers if tier is not None]
+        attached = (self.memo, self.semantic, self.layers, self.memory_graph)
         return [
-            CacheTierStats("prefix_kv", *pages),
-            CacheTierStats("gdn_state", *states),
-            *attached,
+            *(
+                self._state_stats(tier, is_state)
+                for is_state, tier in enumerate(("prefix_kv", "gdn_state"))
+            ),
+            *(tier.stats() for tier in attached if tier is not None),
         ]
+
+    def _state_stats(self, tier: str, is_state: int) -> CacheTierStats:
+        kept = [
+            (each.num_checkpoints if is_state else each.num_pages, each.pool.block_bytes[is_state])
+            for each in self.cache.coordinators()
+        ]
+        size_bytes = sum(count * size for count, size in kept)
+        return CacheTierStats(
+            tier, sum(count for count, _ in kept), self.cache.max_entries, size_bytes
+        )
 
     def summary(self) -> Summary:
         place = self.store.path if self.store and self.store.path else "memory"
@@ -173,6 +191,7 @@ class Runtime(ForkSafe):
         )
 
     def drop_from_memory(self, scope: Scope) -> int:
+        self.explainer.drop(scope)
         if scope.kind != "key":
             self.cache.clear(**({} if scope.kind == "all" else {scope.kind: scope.subject}))
         return max(

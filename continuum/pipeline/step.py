@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-
-import orjson
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from continuum.calls import Delta, Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
 from continuum.concurrency import Cancellation
-from continuum.errors import BackendError, CacheMiss, Rejected, describe
+from continuum.errors import BackendError, Rejected, describe
 from continuum.keys import digest
-from continuum.metrics.differences import closest, first_difference
 from continuum.pipeline.call import Call
-from continuum.pipeline.lookups import state_lookups
+from continuum.pipeline.lookups import cache_miss, state_lookups
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.similar import Similar
 from continuum.policy import ReusePolicy, ReusePolicyKind
 from continuum.protocols import Backend, Context, Finished, Probe
-from continuum.stored import StoredReply
+from continuum.stored import LoggedStep, StoredReply
 from continuum.tiers.inflight import Claim
 from continuum.tiers.question import Outcome
 
 Steps = Generator[Delta, None, Reply]
 
-NEAREST_CANDIDATES = 256
 _NEVER = ReusePolicy.never()
 _MEMO_HIT = TierLookup(Tier.MEMO, Reason.HIT)
 
@@ -60,8 +57,9 @@ class Step:
         cancellation: Cancellation,
         forecast: Callable[[], Sequence[Request]] = tuple,
         on_dispatch: Callable[[], object] = tuple,
+        run: str = "",
     ) -> None:
-        self._runtime, self._call, self._on_dispatch = runtime, call, on_dispatch
+        self._runtime, self._call, self._on_dispatch, self._run = runtime, call, on_dispatch, run
         self._started_at, self._began = runtime.clock(), time.perf_counter()
         runtime.catch_up()
         self._mode, self._memo = cache_mode(runtime, call), runtime.memo
@@ -72,6 +70,7 @@ class Step:
         self._similar = Similar.attached(runtime, call, identity)
         self._draw = call.draw
         self._id, self._key = runtime.next_step_id(), b""
+        self._reads = self._writes = False
         self._outcome: Outcome | None = None
         self._lookups: dict[Tier, TierLookup] = {}
 
@@ -92,103 +91,107 @@ class Step:
                 runtime.draws.give_back(unnumbered, number)
             raise
 
-    def _make_key(self) -> bytes:
+    def _make_key(self, identity: str = "") -> bytes:
         draw = "" if self._draw is None else f"draw {self._draw}"
-        return digest(self._context.identity, self._call.namespace, draw, self._call.body)
+        return digest(
+            identity or self._context.identity, self._call.namespace, draw, self._call.body
+        )
 
     def _serve(self, is_stored: bool, streams: bool) -> Steps:
-        reads = is_stored and self._mode in ("use", "reply", "only")
-        reads = reads and self._runtime.policy.kind is not ReusePolicyKind.NEVER
-        writes = is_stored and self._mode in ("use", "reply", "refresh")
-        if not reads:
+        is_never = self._runtime.policy.kind is ReusePolicyKind.NEVER
+        self._reads = is_stored and self._mode in ("use", "reply", "only") and not is_never
+        self._writes = is_stored and self._mode in ("use", "reply", "refresh")
+        if not self._reads:
             is_sampled = not is_stored and self._mode in ("use", "reply")
             miss = (Reason.SAMPLED, "") if is_sampled else (Reason.POLICY, f"cache={self._mode!r}")
             for tier, attached in ((Tier.MEMO, self._memo), (Tier.SEMANTIC, self._similar)):
                 if attached is not None:
                     self._lookups[tier] = TierLookup(tier, *miss)
 
-        reply = self._from_memo() if reads else None
-        if reply is None:
+        if (reply := self._from_memo()) is None:
             request = self._call.request(self._draw)
-            reply = self._from_semantic(request) if reads else None
-        if reply is None:
-            if self._backend is None or self._mode == "only":
-                raise self._cache_miss()
-            claim = None
-            try:
-                self._runtime.active[self] = self._context.cancellation
-                if reads and self._memo is not None:
-                    cancellation = self._context.cancellation
-                    claim = self._runtime.in_flight.claim(
-                        self._key, cancellation, self._on_dispatch
+            if (reply := self._from_semantic(request)) is None:
+                if self._backend is None or self._mode == "only":
+                    raise cache_miss(
+                        self._call, self._context.identity, self._lookups.values(), self._memo
                     )
-                    self._runtime.catch_up()
-                    reply = self._from_memo()
-                if reply is None:
-                    return (
-                        yield from self._from_backend(
-                            self._backend, request, writes, streams, claim
+                with self._turn() as claim:
+                    # Whoever had the turn before may have stored the reply.
+                    if (reply := self._from_memo()) is None:
+                        return (
+                            yield from self._from_backend(self._backend, request, streams, claim)
                         )
-                    )
-            finally:
-                self._runtime.active.pop(self, None)
-                if claim:
-                    self._runtime.in_flight.release(claim)
         if streams:
-            yield from reply.deltas()
+            reuse = (reply.step.tier, reply.step.tokens_saved)
+            yield from (replace(delta, reuse=reuse) for delta in reply.deltas())
         return reply
 
+    @contextmanager
+    def _turn(self) -> Iterator[Claim | None]:
+        """Waits until no identical call is in flight."""
+        runtime, cancellation, claim = self._runtime, self._context.cancellation, None
+        runtime.active[self] = cancellation
+        try:
+            if self._reads and self._memo is not None:
+                claim = runtime.in_flight.claim(self._key, cancellation, self._on_dispatch)
+            runtime.catch_up()
+            yield claim
+        finally:
+            runtime.active.pop(self, None)
+            if claim:
+                runtime.in_flight.release(claim)
+
     def _from_memo(self) -> Reply | None:
-        if self._memo is None:
+        if self._memo is None or not self._reads:
             return None
         found = self._memo.get(self._key)
-        miss: Reason | None
-        if isinstance(found, Reason):
-            miss = found
-        elif not (miss := self._why_unusable(found)):
+        miss = found if isinstance(found, Reason) else self._why_unusable(found)
+        if miss is None and isinstance(found, StoredReply):
             self._memo.count_use(self._key)
-            self._lookups = {Tier.MEMO: _MEMO_HIT}
-            return self._record(
-                Reply.from_json(found.reply), Tier.MEMO, self._probe(found.prompt_ids)
-            )
-        self._lookups[Tier.MEMO] = TierLookup(Tier.MEMO, miss)
+            self._lookups, self._outcome = {Tier.MEMO: _MEMO_HIT}, None
+            return self._served(found, Tier.MEMO, found.prompt_ids)
+        if miss is Reason.FIRST_SEEN:
+            former = map(self._make_key, self._runtime.models.former(self._call.model))
+            if any(isinstance(self._memo.get(key), StoredReply) for key in former):
+                miss = Reason.MODEL_CHANGED
+        self._lookups[Tier.MEMO] = TierLookup(Tier.MEMO, miss or Reason.FIRST_SEEN)
         return None
 
     def _from_semantic(self, request: Request) -> Reply | None:
-        if self._similar is None:
+        if self._similar is None or not self._reads:
             return None
         outcome = self._outcome = self._similar.look_up(request, self._why_unusable)
         self._lookups[Tier.SEMANTIC] = TierLookup(Tier.SEMANTIC, outcome.reason, outcome.detail)
         if outcome.reason is not Reason.HIT or outcome.source is None:
             return None
         self._key = outcome.source.key
-        return self._record(
-            Reply.from_json(outcome.source.reply), Tier.SEMANTIC, self._probe(request)
-        )
+        return self._served(outcome.source, Tier.SEMANTIC, request)
 
     def _why_unusable(self, entry: StoredReply) -> Reason | None:
-        if not self._runtime.replays_only and entry.has_expired(
-            self._runtime.clock(), self._call.ttl
-        ):
+        runtime, call = self._runtime, self._call
+        if not runtime.replays_only and entry.has_expired(runtime.clock(), call.ttl):
             return Reason.EXPIRED
-        if self._call.accept and self._objection(Reply.from_json(entry.reply)):
+        if call.accept and self._objection(Reply.from_json(entry.reply)):
             return Reason.REJECTED
         return None
 
-    def _probe(self, prompt: Request | bytes) -> Probe | None:
-        if self._backend is None or not prompt:
-            return None
-        return self._backend.probe(self._call.model.partition(":")[2], prompt, self._context)
+    def _served(self, entry: StoredReply, tier: Tier, prompt: Request | bytes) -> Reply:
+        reply, state = Reply.from_json(entry.reply), None
+        if self._backend and prompt:
+            state = self._backend.probe(self._call.model.partition(":")[2], prompt, self._context)
+        step = self._new_record(reply, state, None)
+        step.served_by, step.tokens_saved = tier.value, step.total_tokens
+        step.seconds_saved = max(0.0, entry.seconds - step.seconds)
+        return self._file(reply)
 
     def _from_backend(
-        self, backend: Backend, request: Request, writes: bool, streams: bool, claim: Claim | None
+        self, backend: Backend, request: Request, streams: bool, claim: Claim | None
     ) -> Steps:
         self._context.cancellation.check()
-        finished, has_streamed = None, False
+        finished, has_streamed, began = None, False, time.perf_counter()
         # A backend may edit its request, and the tiers must file the reply under what was asked.
-        own_copy = (
-            copy.deepcopy(request) if self._similar or self._runtime.memory_graph else request
-        )
+        is_needed_later = self._similar or self._runtime.memory_graph
+        own_copy = copy.deepcopy(request) if is_needed_later else request
         with closing(backend.submit(own_copy, self._context._replace(streams=streams))) as events:
             self._on_dispatch()
             for event in events:
@@ -200,91 +203,85 @@ class Step:
         if finished is None:
             raise BackendError(f"the stream of {self._call.model!r} ended with no reply")
 
-        payload = finished.reply.to_json()
+        seconds = finished.seconds or time.perf_counter() - began
+        try:
+            payload = finished.reply.to_json()
+        except TypeError as error:
+            raise BackendError(f"the reply of {self._call.model!r} is not JSON: {error}") from None
         reply = Reply.from_json(payload)  # exactly what a later hit will give
         if streams and not has_streamed:
             for delta in reply.deltas():
                 yield from _paused(claim, delta)
-        objection = self._objection(reply)
-        if writes and not objection:
-            self._publish(request, reply, payload, finished.prompt_ids)
-        self._record(reply, None, finished.state, finished)
+        objection = self._call.accept and self._objection(Reply.from_json(payload))
+        if self._writes and not objection:
+            self._publish(request, reply, payload, finished.prompt_ids, seconds)
+        self._new_record(reply, finished.state, finished)
+        self._file(reply)
         if objection:
             raise Rejected(f"accept refused the reply: {objection}", reply)
         return reply
 
-    def _publish(self, request: Request, reply: Reply, payload: bytes, prompt_ids: bytes) -> None:
+    def _publish(
+        self, request: Request, reply: Reply, payload: bytes, prompt_ids: bytes, seconds: float
+    ) -> None:
         call, now = self._call, float(self._runtime.clock())
         expires_at = None if call.ttl is None else now + call.ttl
         owner = (self._key, call.namespace, self._context.identity, self._id)
-        entry = StoredReply(*owner, now, expires_at, payload, call.body, prompt_ids)
+        entry = StoredReply(*owner, now, expires_at, payload, call.body, prompt_ids, seconds)
         if self._memo is not None:
             self._memo.put(entry)
-        if self._similar and (outcome := self._similar.learn(request, reply, entry, self._outcome)):
+        if self._similar and (outcome := self._similar.learn(request, entry, self._outcome)):
             self._outcome = outcome
             self._lookups[Tier.SEMANTIC] = TierLookup(Tier.SEMANTIC, outcome.reason, outcome.detail)
         if graph := self._runtime.memory_graph:
             graph.add(entry, request, reply, call.sources)
 
     def _objection(self, reply: Reply) -> str | None:
+        assert self._call.accept
         try:
-            return (
-                None
-                if self._call.accept is None or self._call.accept(reply)
-                else "it returned false"
-            )
+            return None if self._call.accept(reply) else "it returned false"
         except Exception as error:
             return describe(error)
 
-    def _record(
-        self, reply: Reply, tier: Tier | None, state: Probe | None, ran: Finished | None = None
-    ) -> Reply:
-        call, context = self._call, self._context
-        outcome = None if tier is Tier.MEMO else self._outcome
-        total = state.total_tokens if state else reply.usage["prompt_tokens"]
-        skipped = ran.prefix_hit_len if ran else 0
-        reply.step = ReuseStepRecord(
+    def _new_record(
+        self, reply: Reply, state: Probe | None, ran: Finished | None
+    ) -> ReuseStepRecord:
+        call, skipped = self._call, ran.prefix_hit_len if ran else 0
+        step = reply.step = ReuseStepRecord(
             node_name=call.name,
             id=self._id,
             model=call.model,
             namespace=call.namespace,
             key=self._key.hex(),
+            run=self._run or self._id,
             started_at=self._started_at,
             seconds=time.perf_counter() - self._began,
-            served_by=tier.value if tier else "backend",
             lookups=(
-                *state_lookups(state, context.policy, skipped, bool(ran)),
+                *state_lookups(state, self._context.policy, skipped, bool(ran)),
                 *self._lookups.values(),
             ),
-            total_tokens=total,
+            total_tokens=state.total_tokens if state else reply.usage["prompt_tokens"],
             matched_len=state.matched_len if state else 0,
-            prefix_hit_len=skipped,
-            tokens_saved=skipped if ran else total,
-            tokens_sent=(total - skipped if ran.sends_suffix_only else total) if ran else 0,
             output_tokens=reply.usage["completion_tokens"],
-            compute_steps=ran.compute_steps if ran else 0,
-            semantic_similarity=outcome.similarity if outcome else 0.0,
-            semantic_source=outcome.source.step_id if outcome and outcome.source else "",
         )
-        if (graph := self._runtime.memory_graph) and self._mode != "off":
-            graph.link(self._key, call.sources, call.namespace, context.identity)
-        self._runtime.record(reply.step, context.identity)
-        return reply
+        if ran:
+            step.prefix_hit_len = step.tokens_saved = skipped
+            step.tokens_sent = step.total_tokens - skipped * ran.sends_suffix_only
+            step.compute_steps, step.seconds_saved = ran.compute_steps, ran.seconds_saved
+        if outcome := self._outcome:
+            step.semantic_similarity = outcome.similarity
+            step.semantic_source = outcome.source.step_id if outcome.source else ""
+        return step
 
-    def _cache_miss(self) -> CacheMiss:
-        call = self._call
-        why = "; ".join(map(str, self._lookups.values())) or "no memo is attached"
-        earlier = self._memo.newest(call.namespace, NEAREST_CANDIDATES) if self._memo else []
-        owners = {entry.request: entry.model for entry in reversed(earlier) if entry.request}
-        if (nearest := closest(call.body, owners)) is None:
-            hint = f"The namespace {call.namespace!r} has no stored replies."
-        elif difference := first_difference(orjson.loads(call.body), orjson.loads(nearest)):
-            hint = f"Against the nearest stored request, {difference}."
-        elif owners[nearest] != self._context.identity:
-            hint = "The same request is stored for another model, or another version of this one."
-        else:
-            hint = "The same request is stored, but expired, refused or for another draw."
-        return CacheMiss(f"no stored reply for {call.name!r} ({why}). {hint}")
+    def _file(self, reply: Reply) -> Reply:
+        runtime, call, identity = self._runtime, self._call, self._context.identity
+        if runtime.memory_graph and self._mode != "off":
+            runtime.memory_graph.link(self._key, call.sources, call.namespace, identity)
+        keeps_text = self._mode != "off" and not reply.step.memo_hit
+        runtime.record(LoggedStep(reply.step, identity, call.body if keeps_text else b""))
+        if runtime.hears("on_reply"):
+            runtime.tell_observer("on_reply", call.request(self._draw), reply)
+        return reply
 
 
 def _paused(claim: Claim | None, delta: Delta) -> Generator[Delta, None, None]:

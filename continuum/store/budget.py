@@ -29,11 +29,13 @@ from continuum.store.opening import PAGE_BYTES
 from continuum.store.schema import (
     departures,
     edges,
+    evictions,
     facts,
     journal,
     memories,
     questions,
     replies,
+    runs,
     sealed,
     segments,
     states,
@@ -42,14 +44,22 @@ from continuum.store.schema import (
 
 MAX_STEPS = 100_000
 MAX_FACTS = 4096
-_SHARES = {steps: 1 / 16, journal: 1 / 4, memories: 1 / 8, edges: 1 / 32, questions: 1 / 4}
+_SHARES = {
+    steps: 1 / 16,
+    runs: 1 / 64,
+    journal: 1 / 4,
+    memories: 1 / 8,
+    edges: 1 / 32,
+    questions: 1 / 4,
+}
 """What these may take of a full store before anything else has to go."""
+_TIERS = {replies: "memo", questions: "semantic", memories: "memory_graph"}
 _BATCH = 256
 
 
 def log_bytes(disk_bytes: int) -> int:
     """The room left for SQLite's write-ahead log."""
-    return min(disk_bytes // 8, 8 << 20)
+    return min(disk_bytes // 4, max(disk_bytes // 16, 1 << 20), 8 << 20)
 
 
 def file_bytes(connection: Connection) -> int:
@@ -113,6 +123,16 @@ def keep_newest(connection: Connection, table: Table, count: int) -> None:
     connection.execute(delete(table).where(table.c.id <= newest - count))
 
 
+def count_evictions(
+    connection: Connection, counts: Mapping[str, int], now: float, disk_bytes: int
+) -> None:
+    for tier, count in counts.items():
+        if count:
+            row = sealed(evictions, happened_at=float(now), tier=tier, count=count)
+            connection.execute(insert(evictions), row)
+            keep_newest(connection, evictions, min(MAX_STEPS, disk_bytes // 4096))
+
+
 @dataclass
 class Trim:
     """One round of eviction, inside a transaction. Delete `dead_blobs` after its commit."""
@@ -142,6 +162,7 @@ class Trim:
     def fit(self) -> None:
         """Tensors go before replies, and the journal, which guards side effects, goes last."""
         keep_newest(self.connection, steps, MAX_STEPS)
+        keep_newest(self.connection, runs, MAX_STEPS)
         keep_newest(self.connection, facts, MAX_FACTS)
         self._expire()
         if self._excess() > 0:
@@ -153,7 +174,7 @@ class Trim:
                 while over > 0 and (freed := self._evict_rows(table, over)):
                     over -= freed
             self._evict_segments(())
-            for table in (replies, questions, memories, edges, steps, journal):
+            for table in (replies, questions, memories, edges, runs, steps, journal):
                 while (excess := self._excess()) > 0 and self._evict_rows(table, excess):
                     pass
 
@@ -169,6 +190,7 @@ class Trim:
             self.dead_blobs += drop_segments(self.connection, [leaf.name])
             self._segment_bytes = table_bytes(self.connection, segments)
             self.removed[segments.name] += 1
+            count_evictions(self.connection, {"layer_kv": 1}, self.now, self.disk_bytes)
 
     def _evict_rows(self, table: Table, wanted_bytes: int) -> int:
         order = [table.c.priority, table.c.id] if table is replies else [table.c.id]
@@ -185,6 +207,8 @@ class Trim:
     def _delete(self, table: Table, rows: Collection[Any], reason: Reason) -> None:
         self.connection.execute(delete(table).where(table.c.id.in_([row.id for row in rows])))
         self.removed[table.name] += len(rows)
+        if reason is Reason.EVICTED and (tier := _TIERS.get(table)):
+            count_evictions(self.connection, {tier: len(rows)}, self.now, self.disk_bytes)
         if table is replies:
             keys = [row.key for row in rows if isinstance(row.key, bytes)]
             for key in keys:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, RowMapping, func, insert, select, update
+from sqlalchemy import Connection, RowMapping, insert, select, update
 
 from continuum.store import budget
 from continuum.store.schema import edges, memories, sealed
@@ -76,6 +76,4 @@ class MemoryRows:
             self.link(row["key"], [row["parent"]], row["namespace"], row["model"])
 
     def totals(self) -> tuple[int, int]:
-        query = select(func.count().label("count"), func.sum(memories.c.size_bytes).label("bytes"))
-        rows = self.store.rows(query)
-        return (rows[0]["count"], int(rows[0]["bytes"] or 0)) if rows else (0, 0)
+        return self.store.totals(memories)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from sqlalchemy import Connection, RowMapping, bindparam, func, select
+from sqlalchemy import Connection, RowMapping, bindparam, delete, select
 
 from continuum.calls import Reason
 from continuum.scope import Scope
 from continuum.store import budget
-from continuum.store.schema import departures, replies
+from continuum.store.schema import departures, questions, replies
 from continuum.store.store import Store
 from continuum.stored import StoredReply
 
 _BY_KEY = select(replies).where(replies.c.key == bindparam("key"))
 _DEPARTURE = (
     select(departures).where(departures.c.key == bindparam("key")).order_by(departures.c.id)
+)
+_DROP_QUESTION = delete(questions).where(
+    questions.c.key == bindparam("key"), questions.c.created_at < bindparam("now")
 )
 
 
@@ -42,7 +45,10 @@ class ReplyRows:
                     connection, replies, entry.saves_tokens, entry.size_bytes
                 )
                 row = {**entry._asdict(), "size_bytes": entry.size_bytes, **standing}
-                if self.store.replace(connection, replies, **row):
+                # A session with no semantic tier must not leave the old reply to those with one.
+                older = {"key": entry.key, "now": entry.created_at}
+                was_served_loosely = connection.execute(_DROP_QUESTION, older).rowcount
+                if self.store.replace(connection, replies, **row) or was_served_loosely:
                     self.store.notices.post(connection, Scope("key", entry.key.hex()))
 
         # One that cannot fit must not push out all the others on its way.
@@ -59,7 +65,4 @@ class ReplyRows:
         return map(_entry, self.store.scan(replies))
 
     def totals(self) -> tuple[int, int]:
-        """How many there are, and their bytes."""
-        query = select(func.count().label("count"), func.sum(replies.c.size_bytes).label("bytes"))
-        rows = self.store.rows(query)
-        return (rows[0]["count"], int(rows[0]["bytes"] or 0)) if rows else (0, 0)
+        return self.store.totals(replies)

@@ -59,6 +59,7 @@ replies = Table(
     _column("step_id", Text),
     _column("created_at", Double),
     _column("expires_at", Double, nullable=True, index=True),
+    _column("seconds", Double),
     _column("size_bytes", BigInteger),
     *_standing(),
     _checksum(),
@@ -78,6 +79,7 @@ questions = Table(
     _column("step_id", Text),
     _column("created_at", Double),
     _column("expires_at", Double, nullable=True, index=True),
+    _column("seconds", Double),
     _column("size_bytes", BigInteger),
     _checksum(),
     _column("text", Text),
@@ -164,12 +166,35 @@ steps = Table(
     metadata,
     _serial(),
     _column("step_id", Text, index=True),
+    _column("key", LargeBinary),
     _column("namespace", Text),
     _column("model", Text),
     _column("started_at", Double),
     _column("size_bytes", BigInteger),
     _checksum(),
     _column("record", LargeBinary),
+    _column("request", LargeBinary),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    _serial(),
+    _column("namespace", Text),
+    _column("started_at", Double),
+    _column("size_bytes", BigInteger),
+    _checksum(),
+    _column("record", LargeBinary),
+)
+
+evictions = Table(
+    "evictions",
+    metadata,
+    _serial(),
+    _column("happened_at", Double),
+    _column("tier", Text),
+    _column("count", BigInteger),
+    _checksum(),
 )
 
 departures = Table(

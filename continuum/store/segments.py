@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import Connection, RowMapping, bindparam, func, insert, select
+from sqlalchemy import Connection, RowMapping, bindparam, insert, select
 from xxhash import xxh3_64_digest
 
 from continuum.context.spec import PAGE_TOKENS, StateSpec
@@ -241,10 +241,7 @@ class SegmentRows:
                     yield spec, owner["namespace"], list(unpack_tokens(b"".join(reversed(parts))))
 
     def totals(self) -> tuple[int, int]:
-        """How many pages and checkpoints there are, and their bytes."""
-        count = select(func.count()).select_from(states).scalar_subquery().label("count")
-        rows = self.store.rows(select(count, func.sum(segments.c.size_bytes).label("bytes")))
-        return (rows[0]["count"], int(rows[0]["bytes"] or 0)) if rows else (0, 0)
+        return self.store.totals(segments)
 
 
 def _chunks(

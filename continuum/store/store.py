@@ -18,9 +18,9 @@ from sqlalchemy import (
     Table,
     delete,
     false,
+    func,
     insert,
     select,
-    true,
 )
 
 from continuum.errors import StoreError, warn
@@ -57,12 +57,13 @@ class Store:
         if readonly:
             self._reader = self.writer = Channel(path, readonly=True)
         elif path:
-            half_log = budget.log_bytes(disk_bytes) // 2
+            # The rest of the log's room is for the commit that passes this mark.
+            full_log = budget.log_bytes(disk_bytes) // 4
             pragmas = [
                 "synchronous=NORMAL",  # a commit outlives the process, though not a power cut
                 "secure_delete=ON",
-                f"wal_autocheckpoint={max(1, half_log // opening.PAGE_BYTES)}",
-                f"journal_size_limit={half_log}",
+                f"wal_autocheckpoint={max(1, full_log // opening.PAGE_BYTES)}",
+                f"journal_size_limit={full_log}",
             ]
             self.writer = Channel(path, pragmas=pragmas)
             self._reader = Channel(path)
@@ -119,6 +120,27 @@ class Store:
         while rows := self.rows(query.where(table.c.id > last)):
             yield from (row for row in rows if self.verify(table, row))
             last = rows[-1]["id"]
+
+    def totals(self, table: Table) -> tuple[int, int]:
+        """Entries and bytes. The entries of segments are their pages and checkpoints."""
+        counted = schema.states if table is schema.segments else table
+        count = select(func.count()).select_from(counted).correlate(None).scalar_subquery()
+        rows = self.rows(select(count.label("count"), func.sum(table.c.size_bytes).label("bytes")))
+        return (rows[0]["count"], int(rows[0]["bytes"] or 0)) if rows else (0, 0)
+
+    def size_bytes(self) -> int:
+        """What its files take."""
+        assert self.path
+        files = [
+            self.path,
+            Path(f"{self.path}-wal"),
+            *FolderBlobs.beside(self.path).folder.glob("*"),
+        ]
+        total = 0
+        for file in files:
+            with suppress(FileNotFoundError):
+                total += file.stat().st_size
+        return total
 
     # Writing
 
@@ -202,7 +224,8 @@ class Store:
 
         def covered(table: Table) -> ColumnElement[bool]:
             if scope.kind != "key":
-                return true() if scope.kind == "all" else table.c[scope.kind] == scope.subject
+                column = table.c.get(scope.kind)
+                return false() if column is None else column == scope.subject
             same_key = table.c.key == bytes.fromhex(scope.subject) if "key" in table.c else false()
             same_step = table.c.step_id == step_id if step_id and "step_id" in table.c else false()
             return same_key | same_step if table in (schema.journal, schema.steps) else same_key

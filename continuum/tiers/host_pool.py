@@ -17,13 +17,17 @@ class HostPool:
 
     def __init__(self, spec: StateSpec, max_bytes: int) -> None:
         self._sizes = (spec.page_bytes, spec.checkpoint_bytes)
-        self.strides = tuple(-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in self._sizes)
-        self.counts = tuple(max_bytes // size if size else 0 for size in self._sizes)
+        # Whole pages of the system's, so that each block can be given back by itself.
+        page_bytes, state_bytes = (
+            -(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in self._sizes
+        )
+        self.block_bytes = (page_bytes, state_bytes)
+        self.counts = tuple(max_bytes // size if size else 0 for size in self.block_bytes)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
         try:
             self.regions = tuple(
                 mmap.mmap(-1, max(1, count * stride), flags)
-                for count, stride in zip(self.counts, self.strides, strict=True)
+                for count, stride in zip(self.counts, self.block_bytes, strict=True)
             )
         except (OSError, OverflowError) as error:
             raise InvalidRequest(
@@ -31,11 +35,11 @@ class HostPool:
             ) from error
 
     def _span(self, is_state: bool, handle: int) -> slice:
-        start = handle * self.strides[is_state]
+        start = handle * self.block_bytes[is_state]
         return slice(start, start + self._sizes[is_state])
 
     def copy(self, is_state: bool, source: int, destination: int) -> None:
-        stride = self.strides[is_state]
+        stride = self.block_bytes[is_state]
         self.regions[is_state].move(destination * stride, source * stride, self._sizes[is_state])
 
     def read(self, is_state: bool, handle: int) -> bytes:
@@ -45,7 +49,7 @@ class HostPool:
         self.regions[is_state][self._span(is_state, handle)] = data
 
     def discard(self, is_state: bool, handle: int) -> None:
-        stride = self.strides[is_state]
+        stride = self.block_bytes[is_state]
         self.regions[is_state].madvise(mmap.MADV_DONTNEED, handle * stride, stride)
 
     def synchronize(self) -> None:

@@ -1,0 +1,114 @@
+"""Works out, when asked, how a step's request differs from the nearest earlier one."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Protocol
+
+import orjson
+
+from continuum.calls import ReuseStepRecord
+from continuum.concurrency import ForkSafe
+from continuum.metrics.differences import closest, first_difference
+from continuum.scope import Scope
+from continuum.stored import LoggedStep
+
+MAX_CANDIDATES = 256
+MAX_HELD_BYTES = 4 << 20
+
+
+class Archive(Protocol):
+    """The steps of earlier runs."""
+
+    def find(self, step_id: str) -> LoggedStep | None: ...
+
+    def before(self, step: ReuseStepRecord, count: int) -> list[LoggedStep]: ...
+
+
+class Explainer(ForkSafe):
+    """It holds the newest requests that missed, so that it also works with no store."""
+
+    def __init__(self, archive: Archive | None = None) -> None:
+        super().__init__()
+        self.archive = archive
+        self._recent: deque[LoggedStep] = deque()
+        self._held_bytes = 0
+
+    def __deepcopy__(self, memo: object) -> Explainer:
+        return self  # copies of a record share it
+
+    def __reduce__(self) -> tuple[type[Explainer], tuple[()]]:
+        return Explainer, ()  # a record that leaves the process leaves the prompts behind
+
+    def add(self, logged: LoggedStep) -> None:
+        if logged.request:
+            with self.lock:
+                self._recent.append(logged)
+                self._held_bytes += _size(logged)
+                while self._held_bytes > MAX_HELD_BYTES:
+                    self._held_bytes -= _size(self._recent.popleft())
+
+    def drop(self, scope: Scope) -> None:
+        with self.lock:
+            self._recent = deque(
+                logged
+                for logged in self._recent
+                if not scope.covers(
+                    bytes.fromhex(logged.step.key), logged.step.namespace, logged.model
+                )
+            )
+            self._held_bytes = sum(map(_size, self._recent))
+
+    def __call__(self, step: ReuseStepRecord) -> list[str]:
+        if step.memo_hit:
+            return []
+        with self.lock:
+            recent = list(self._recent)
+        own = next((logged for logged in recent if logged.step.id == step.id), None)
+        own = own or (self.archive.find(step.id) if self.archive else None)
+        if own is None or not own.request:
+            return _cost(step)
+        archived = self.archive.before(step, MAX_CANDIDATES) if self.archive else []
+        held = [
+            logged
+            for logged in reversed(recent)
+            if logged.step.namespace == step.namespace
+            and logged.step.started_at <= step.started_at
+            and logged.step.id != step.id
+        ]
+        earlier = [*held[:MAX_CANDIDATES], *archived]
+        if step.semantic_hit:
+            earlier = [each for each in earlier if each.step.id == step.semantic_source] or earlier
+        return [*_comparison(own, earlier), *_cost(step)]
+
+
+def _size(logged: LoggedStep) -> int:
+    return len(logged.request) + 1000
+
+
+def _comparison(own: LoggedStep, earlier: list[LoggedStep]) -> list[str]:
+    """`earlier` has the newest first, and so does a tie."""
+    same_model = [
+        logged for logged in earlier if logged.model == own.model or logged.request == own.request
+    ]
+    candidates = same_model or earlier
+    if (request := closest(own.request, (logged.request for logged in candidates))) is None:
+        return ["no earlier request of this namespace is on record"]
+    nearest = next(logged for logged in candidates if logged.request == request)
+    lines = [f"nearest earlier request: {nearest.step.node_name!r}, step {nearest.step.id}"]
+    if nearest.model != own.model:
+        is_same_name = nearest.step.model == own.step.model
+        lines.append(f"its model was {'another version of ' * is_same_name}{nearest.step.model}")
+    difference = first_difference(orjson.loads(own.request), orjson.loads(request))
+    return [
+        *lines,
+        f"first difference: {difference}" if difference else "the requests are the same",
+    ]
+
+
+def _cost(step: ReuseStepRecord) -> list[str]:
+    if step.served_by != "backend":
+        return []
+    computed = step.total_tokens - step.tokens_saved
+    where = f", from token {step.prefix_hit_len} on," if step.prefix_hit_len else ""
+    return [f"cost: {computed} prompt tokens{where} and {step.output_tokens} output tokens"]
