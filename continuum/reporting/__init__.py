@@ -1,0 +1,1 @@
+"""Reads request logs, traces and stores, and reports on them."""

@@ -1,0 +1,166 @@
+"""Totals over a store's history of steps."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from continuum.calls import Reason, ReuseStepRecord, Tier
+from continuum.errors import InvalidRequest
+from continuum.metrics.totals import CacheTierStats
+from continuum.store import schema
+from continuum.store.history import History
+from continuum.store.store import Store
+
+_TABLES = {
+    "memo": schema.replies,
+    "semantic": schema.questions,
+    "layer_kv": schema.segments,
+    "memory_graph": schema.memories,
+    "journal": schema.journal,
+    "history": schema.steps,
+}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def parse_time(text: str, now: float) -> float:
+    """A time ago ("90m", "7d"), or an ISO 8601 date, in local time unless it has an offset."""
+    if ago := _DURATION.fullmatch(text.strip()):
+        return now - float(ago[1]) * _UNIT_SECONDS[ago[2]]
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError):
+        raise InvalidRequest(
+            f"a time is like '24h', '7d' or '2026-01-31T09:00', not {text!r}"
+        ) from None
+
+
+class Price(NamedTuple):
+    """For a million tokens. `cached` is what the provider asks for a prompt token that it skips."""
+
+    input: float
+    output: float
+    cached: float = 0.0
+
+
+def parse_prices(texts: Iterable[str]) -> dict[str, Price]:
+    """Each is "[MODEL=]INPUT,OUTPUT[,CACHED]". One with no model is for all the others."""
+    prices = {}
+    for text in texts:
+        model, _, figures = text.rpartition("=")
+        try:
+            prices[model] = Price(*map(float, figures.split(",")))
+            is_valid = all(0 <= figure < math.inf for figure in prices[model])
+        except (TypeError, ValueError):
+            is_valid = False
+        if not is_valid:
+            raise InvalidRequest(
+                f"a price is [MODEL=]INPUT,OUTPUT[,CACHED] for a million tokens, not {text!r}"
+            )
+    return prices
+
+
+@dataclass
+class Totals:
+    calls: int = 0
+    hits: int = 0
+    total_tokens: int = 0
+    tokens_saved: int = 0
+    output_tokens_saved: int = 0
+    seconds: float = 0.0
+    seconds_saved: float = 0.0
+    money_saved: float | None = None
+    money_spent: float | None = None
+
+    def add(self, step: ReuseStepRecord, price: Price | None = None) -> None:
+        is_stored_reply = step.served_by != "backend"
+        self.calls += 1
+        self.hits += step.hit
+        self.total_tokens += step.total_tokens
+        self.tokens_saved += step.tokens_saved
+        self.output_tokens_saved += step.output_tokens * is_stored_reply
+        self.seconds += step.seconds
+        self.seconds_saved += step.seconds_saved
+        if price:
+            full = step.total_tokens * price.input + step.output_tokens * price.output
+            saved = full if is_stored_reply else step.tokens_saved * (price.input - price.cached)
+            self.money_saved = (self.money_saved or 0) + saved / 1e6
+            self.money_spent = (self.money_spent or 0) + (full - saved) / 1e6
+
+    @property
+    def token_reduction_ratio(self) -> float:
+        return self.tokens_saved / self.total_tokens if self.total_tokens else 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "hit_rate": self.hits / self.calls if self.calls else 0.0,
+            "token_reduction_ratio": self.token_reduction_ratio,
+        }
+
+
+def miss_reason(step: ReuseStepRecord) -> str | None:
+    """Why the backend was called: the first reason of a reply tier that says more than "new"."""
+    if step.served_by != "backend":
+        return None
+    dull = (Reason.FIRST_SEEN, Reason.NOT_APPLICABLE, Reason.HIT)
+    replies_first = sorted(
+        step.lookups, key=lambda lookup: lookup.tier not in (Tier.MEMO, Tier.SEMANTIC)
+    )
+    return next(
+        (each.reason for each in replies_first if each.reason not in dull), Reason.FIRST_SEEN
+    ).value
+
+
+GROUPINGS: dict[str, Callable[[ReuseStepRecord], str | None]] = {
+    "tier": lambda step: step.tier,
+    "model": lambda step: step.model,
+    "name": lambda step: re.sub(r"\[\d+\]/", "[]/", step.node_name),
+    "namespace": lambda step: step.namespace,
+    "reason": miss_reason,
+    "run": lambda step: step.run,
+}
+
+
+@dataclass
+class Stats:
+    totals: Totals
+    groups: dict[str, dict[str, Totals]]
+    evictions: Counter[str]
+    stored: list[CacheTierStats]
+
+    def to_dict(self) -> dict[str, Any]:
+        groups = {
+            f"by_{grouping}": {label: totals.to_dict() for label, totals in group.items()}
+            for grouping, group in self.groups.items()
+        }
+        return {
+            **self.totals.to_dict(),
+            **groups,
+            "evictions": self.evictions,
+            "stored": self.stored,
+        }
+
+
+def collect(
+    store: Store, groupings: Iterable[str], since: float, until: float, prices: Mapping[str, Price]
+) -> Stats:
+    groups = {grouping: defaultdict[str, Totals](Totals) for grouping in groupings}
+    if unknown := groups.keys() - GROUPINGS.keys():
+        raise InvalidRequest(f"stats can be by {', '.join(GROUPINGS)}, not by {min(unknown)!r}")
+    history, totals = History(store), Totals()
+    for step in history.steps(since, until):
+        price = prices.get(step.model) or prices.get("")
+        totals.add(step, price)
+        for grouping, group in groups.items():
+            if (label := GROUPINGS[grouping](step)) is not None:
+                group[label].add(step, price)
+    plain = {grouping: dict(group) for grouping, group in groups.items()}
+    held = {tier: store.totals(table) for tier, table in _TABLES.items()}
+    stored = [CacheTierStats(tier, count, None, size) for tier, (count, size) in held.items()]
+    return Stats(totals, plain, history.evictions(since, until), stored)
