@@ -1,0 +1,222 @@
+"""Several processes on one store, and their deaths."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from sqlalchemy import Engine, event
+
+from continuum import Session, StoreError
+from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
+from tests.support.stores import problems, segments
+
+FORK = multiprocessing.get_context("fork")
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def start(target, *arguments):
+    process = FORK.Process(target=target, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def exit_codes(processes):
+    for process in processes:
+        process.join(60)
+    return [process.exitcode for process in processes]
+
+
+@pytest.fixture
+def backends(hybrid):
+    """With the model loaded, so that forked processes are at work at once."""
+    backends = Echo(lambda request: request.messages[0]["content"] * 300).backends
+    Session("warm-up", backends).generate([1], model=hybrid, max_tokens=1)
+    return backends
+
+
+def prompt_of(number):
+    return [*tokens(40), *tokens(25, number)]
+
+
+def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backends, tmp_path):
+    db, generator = tmp_path / "a.db", random.Random(0)
+
+    def write(first):
+        log = os.open(tmp_path / "returned", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        session = Session.open(db, backends=backends)
+        for number in itertools.count(first):
+            session.chat(user(f"{number} "), model=ECHO)
+            session.generate(prompt_of(number), model=hybrid, max_tokens=1)
+            os.write(log, b"%d\n" % number)
+
+    for round_number in range(50):
+        writers = [start(write, 1000 * (4 * round_number + n)) for n in range(4)]
+        for writer in generator.sample(writers, 4):
+            time.sleep(generator.uniform(0, 0.15))
+            os.kill(writer.pid, signal.SIGKILL)
+        assert exit_codes(writers) == [-signal.SIGKILL] * 4
+
+    assert problems(db) == []
+    returned = list(map(int, (tmp_path / "returned").read_text().split()))
+    with Session.open(db, backends=backends) as session:
+        for number in returned:
+            assert (
+                session.chat(user(f"{number} "), model=ECHO, cache="only").text
+                == f"{number} " * 300
+            )
+            session.generate(prompt_of(number), model=hybrid, max_tokens=1, cache="only")
+        prompts = [[*prompt_of(number), 1] for number in returned[:: len(returned) // 20 or 1]]
+        warm = [session.generate(prompt, model=hybrid, **EXACT) for prompt in prompts]
+    assert all(same_bits(r, cold(p, hybrid, **EXACT)) for r, p in zip(warm, prompts, strict=True))
+    assert max(reply.step.prefix_hit_len for reply in warm) == 65
+    assert {path.suffix for path in Path(f"{db}.tensors").iterdir()} <= {".seg", ".lock"}
+
+
+@pytest.mark.filterwarnings("ignore::continuum.ContinuumWarning")
+@pytest.mark.parametrize("how", ["error", "death"])
+def test_a_failure_at_each_write_step_in_turn(hybrid, backends, tmp_path, how):
+    expected = cold(prompt_of(1), hybrid, **EXACT)
+
+    def write(db, failing_step):
+        steps = itertools.count()
+
+        def step(*_):
+            if next(steps) == failing_step:
+                Path(f"{db}.failed").touch()
+                if how == "death":
+                    os._exit(9)
+                raise OSError("injected")
+
+        def before_statement(connection, cursor, statement, *_):
+            if statement.startswith(("INSERT", "UPDATE", "DELETE")):
+                step()
+
+        for name in ("fsync", "replace"):
+            real = getattr(os, name)
+            setattr(os, name, lambda *given, real=real: step() or real(*given))
+        event.listen(Engine, "before_cursor_execute", before_statement)
+        event.listen(Engine, "commit", step)
+        with suppress(StoreError), Session.open(db, backends=backends) as session:
+            assert same_bits(session.generate(prompt_of(1), model=hybrid, **EXACT), expected)
+            Path(f"{db}.returned").touch()
+
+    for failing_step in itertools.count():
+        db = tmp_path / f"{failing_step}.db"
+        assert exit_codes([start(write, db, failing_step)])[0] in (0, 9)
+        with Session.open(db, backends=backends) as session:
+            assert problems(db) == []
+            reply = session.generate(prompt_of(1), model=hybrid, **EXACT)
+            session.cache().clear()
+            from_state = session.generate(prompt_of(1), model=hybrid, cache="state", **EXACT)
+        assert same_bits(reply, expected) and same_bits(from_state, expected)
+        assert reply.step.memo_hit or how == "error" or not Path(f"{db}.returned").exists()
+        if not Path(f"{db}.failed").exists():
+            break
+    assert failing_step > 15 and (reply.step.memo_hit, from_state.step.prefix_hit_len) == (True, 64)
+
+
+def test_processes_that_open_a_new_store_at_once_make_one_call(tmp_path):
+    def answer(request):
+        with (tmp_path / "calls").open("a") as calls:
+            calls.write("x")
+        time.sleep(0.3)
+        return "once"
+
+    def ask():
+        barrier.wait()
+        with Session.open(tmp_path / "a.db", backends=Echo(answer).backends) as session:
+            barrier.wait()
+            assert session.chat(user("Hi"), model=ECHO).text == "once"
+
+    barrier = FORK.Barrier(6, timeout=30)
+    assert exit_codes([start(ask) for _ in range(6)]) == [0] * 6
+    assert ((tmp_path / "calls").read_text(), problems(tmp_path / "a.db")) == ("x", [])
+
+
+def test_the_death_of_the_process_making_a_call_frees_the_others(tmp_path):
+    def hang(request):
+        entered.set()
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    entered = FORK.Event()
+    doomed = start(
+        lambda: Session.open(tmp_path / "a.db", backends=Echo(hang).backends).chat(
+            user("Hi"), model=ECHO
+        )
+    )
+    assert entered.wait(30)
+    echo = Echo(lambda _: f"after {exit_codes([doomed])}")
+    with Session.open(tmp_path / "a.db", backends=echo.backends) as session:
+        assert session.chat(user("Hi"), model=ECHO).text == "after [-9]"
+
+
+def test_a_forked_child_goes_on_with_the_session_after_its_parent_has_closed_it(
+    hybrid, backends, tmp_path
+):
+    session, is_closed = Session.open(tmp_path / "a.db", backends=backends), FORK.Event()
+    first, expected = (
+        session.generate(tokens(40), model=hybrid, max_tokens=1),
+        cold(tokens(50), hybrid, **EXACT),
+    )
+
+    def child():
+        before = session.chat(user("before"), model=ECHO)
+        is_closed.wait(30)
+        warm = session.generate(tokens(50), model=hybrid, **EXACT)
+        assert same_bits(warm, expected) and warm.step.prefix_hit_len == 40
+        assert before.step.id.split("-")[0] != first.step.id.split("-")[0]
+        session.close()
+
+    process = start(child)
+    time.sleep(0.2)
+    session.close()
+    is_closed.set()
+    assert exit_codes([process]) == [0]
+    with Session.open(tmp_path / "a.db", backends=backends, cache="only") as session:
+        assert session.chat(user("before"), model=ECHO).step.memo_hit
+        assert same_bits(session.generate(tokens(50), model=hybrid, **EXACT), expected)
+
+
+@pytest.mark.parametrize("what", ["step", "namespace", "model"])
+def test_forgetting_reaches_the_memory_of_other_processes(hybrid, backends, tmp_path, what):
+    db, options = tmp_path / "a.db", {"model": hybrid, "max_tokens": 1, "logprobs": 9}
+    with Session.open(db, backends=backends, namespace="a") as session:
+        first = session.generate(tokens(40), **options)
+        session.using("b").chat(user("kept"), model=ECHO)
+        session.save_cache_metadata(db)
+
+        def forget():
+            subject = {"step": first.step.id, "namespace": "a", "model": hybrid}[what]
+            with Session.open(db) as other:
+                assert other.forget(**{what: subject}) == 1
+
+        assert exit_codes([start(forget)]) == [0]
+        assert len(segments(db)) == (what == "step")
+        again = session.generate(tokens(40), **options)
+        assert (
+            same_bits(again, first)
+            and session.using("b").chat(user("kept"), model=ECHO).step.memo_hit
+        )
+    assert (again.step.served_by, again.step.prefix_hit_len) == ("backend", 39 * (what == "step"))
+
+
+def test_a_refresh_reaches_other_sessions_and_forgotten_text_leaves_the_file(tmp_path):
+    db, echo = tmp_path / "a.db", Echo()
+    with (
+        Session.open(db, backends=echo.backends) as one,
+        Session.open(db, backends=echo.backends) as other,
+    ):
+        one.chat(user("a secret"), model=ECHO)
+        other.chat(user("a secret"), model=ECHO, cache="refresh")
+        reply = one.chat(user("a secret"), model=ECHO)
+        assert (reply.text, reply.step.memo_hit) == ("a secret #2", True)
+        other.close()
+        one.forget(reply.step)
+    assert b"a secret" not in db.read_bytes()
