@@ -25,7 +25,7 @@ from continuum.session import Session
 from continuum.tiers.layers import LayerKVCacheIndex
 from continuum.tiers.memo import MemoTable
 from continuum.tiers.memory_graph import Memory, MemoryGraphStore
-from continuum.tiers.semantic import EmbeddingProvider, SemanticCacheIndex
+from continuum.tiers.semantic import EmbeddingProvider, EntailmentVerifier, SemanticCacheIndex
 from continuum.wrap.blocks import StepBlock
 
 __version__ = "0.1.0"
@@ -42,6 +42,7 @@ __all__ = [
     "ContinuumWarning",
     "Delta",
     "EmbeddingProvider",
+    "EntailmentVerifier",
     "Graph",
     "InvalidRequest",
     "KVCacheIndex",

@@ -28,6 +28,11 @@ def digest(*parts: str | bytes) -> bytes:
     return state.digest()
 
 
+def exact(dumped: bytes) -> bytes:
+    """A copy to keep. orjson's own bytes hold several times the memory that their length says."""
+    return bytes(memoryview(dumped))
+
+
 def _plain(value: object) -> object:
     if isinstance(value, Reply):
         return value.message
@@ -60,7 +65,7 @@ def canonical_request(kind: str, content: object, options: Mapping[str, Any]) ->
                     value = orjson.Fragment(as_given)
             fixed[where] = value
         where = "the request"
-        return orjson.dumps({kind: content, "options": fixed}, _plain, _SORTED)
+        return exact(orjson.dumps({kind: content, "options": fixed}, _plain, _SORTED))
     except TypeError as error:
         raise InvalidRequest(f"{where} cannot be written as JSON: {error}") from None
 

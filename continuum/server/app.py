@@ -31,7 +31,7 @@ def create_app(session: Session, settings: Settings) -> Starlette:
     card = {"object": "model", "created": started_at, "owned_by": "continuum"}
 
     async def models(request: Request) -> Response:
-        tenant_of(request.headers, settings.api_keys)
+        tenant_of(request.headers, settings)
         name, cards = request.path_params.get("name"), [{"id": n, **card} for n in settings.models]
         if proxy and name not in settings.models:
             if isinstance(upstream := await proxy.models(request.headers), Answer):
@@ -44,7 +44,7 @@ def create_app(session: Session, settings: Settings) -> Starlette:
         raise unknown_model(name, settings)
 
     def scrape(request: Request) -> Response:
-        tenant_of(request.headers, settings.api_keys)
+        tenant_of(request.headers, settings)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def health(request: Request) -> Response:

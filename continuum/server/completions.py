@@ -20,6 +20,7 @@ from continuum.wire import chat
 from continuum.wire.dialect import Dialect, event
 
 CLIENT_LEFT = 499
+_DONE = event(chat.DONE)
 
 
 class Completions:
@@ -43,7 +44,7 @@ class Completions:
         dialect = chat.CHAT if scope["path"].endswith(chat.CHAT.route) else chat.COMPLETIONS
         answer: Answer | None = None
         try:
-            tenant = tenant_of(request.headers, self._settings.api_keys)
+            tenant = tenant_of(request.headers, self._settings)
             if self._num_admitted >= self._settings.max_requests:
                 message = f"the server already has {self._num_admitted} requests"
                 raise Refusal(429, message, code="queue_full", headers={"retry-after": "1"})
@@ -111,9 +112,6 @@ class Completions:
             except Exception as error:
                 last = event(refusal_for(error, body).body)
         return answer._replace(body=last)
-
-
-_DONE = event(chat.DONE)
 
 
 def unknown_model(name: str, settings: Settings) -> Refusal:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx2
@@ -19,6 +21,10 @@ from continuum.wrap.clients import SDK_DEFAULTS
 from continuum.wrap.exchange import is_stream
 from continuum.wrap.transport import AsyncTransport
 
+TRUST_SECONDS = 60
+"""For how long after the upstream has accepted a forwarded key it gets hits with no new check."""
+CHECK_SECONDS = 5
+_MAX_CALLERS = 10_000
 _PASSED_BACK = (
     b"content-type",
     b"retry-after",
@@ -32,6 +38,8 @@ _PASSED_BACK = (
 class Proxy:
     def __init__(self, upstream: str, settings: Settings) -> None:
         self._base_url, self._settings = upstream.rstrip("/"), settings
+        self._forwards_keys = not settings.upstream_key and not settings.api_keys
+        self._trusted_until: dict[str, float] = {}
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
         self.client = httpx2.AsyncClient(**SDK_DEFAULTS, cookies=no_cookies)
 
@@ -40,7 +48,7 @@ class Proxy:
         sent = [(b"content-type", b"application/json")] if content else []
         if self._settings.upstream_key:
             sent.append((b"authorization", f"Bearer {self._settings.upstream_key}".encode()))
-        elif not self._settings.api_keys:
+        elif self._forwards_keys:
             sent += [(n, v) for n, v in headers.raw if n.decode("latin-1") in CREDENTIAL_HEADERS]
         method, url = "POST" if content else "GET", self._base_url + route
         return self.client.build_request(method, url, headers=sent, content=content)
@@ -48,12 +56,44 @@ class Proxy:
     async def serve(
         self, session: Session, dialect: Dialect, headers: Headers, content: bytes
     ) -> Answer:
+        answer = await self._answer(session, dialect, headers, content)
+        if self._forwards_keys and answer.status == 200:
+            caller, tier = session.cache_namespace(), dict(answer.headers).get(b"x-continuum-tier")
+            if tier not in (b"memo", b"semantic"):
+                self._trust(caller)
+            elif time.monotonic() >= self._trusted_until.get(caller, 0):
+                listed = await self._list_models(headers)
+                if listed and listed.status_code == 401:
+                    # The key may only lack the right to list models, so let the call decide.
+                    if session.replays():
+                        return self._whole(listed)
+                    return await self._answer(
+                        session.using(cache="refresh"), dialect, headers, content
+                    )
+                self._trust(caller)
+        return answer
+
+    def _trust(self, caller: str) -> None:
+        if len(self._trusted_until) >= _MAX_CALLERS:
+            self._trusted_until.clear()
+        self._trusted_until[caller] = time.monotonic() + TRUST_SECONDS
+
+    async def _list_models(self, headers: Headers) -> httpx2.Response | None:
+        with suppress(httpx2.RequestError, TimeoutError):
+            async with asyncio.timeout(CHECK_SECONDS):
+                return await self.client.send(self._request("/models", headers, None))
+        return None
+
+    async def _answer(
+        self, session: Session, dialect: Dialect, headers: Headers, content: bytes
+    ) -> Answer:
         transport = AsyncTransport(session, self.client, [dialect], restates_usage=True)
         request = self._request(dialect.route, headers, content)
         with _reaching_upstream():
             response = await transport.handle_async_request(request)
             response.request = request
-            if not is_stream(response):
+            is_whole = not is_stream(response) or "x-continuum-step" in response.headers
+            if is_whole:
                 async with aclosing(response):
                     await response.aread()
                 return self._whole(response)
@@ -63,8 +103,8 @@ class Proxy:
 
     async def models(self, headers: Headers) -> list[Json] | Answer:
         """The upstream's list, or its refusal."""
-        with _reaching_upstream():
-            response = await self.client.send(self._request("/models", headers, None))
+        if (response := await self._list_models(headers)) is None:
+            raise Refusal(502, "the upstream server did not list its models", code="upstream_error")
         try:
             return list(orjson.loads(response.content)["data"])
         except (ValueError, LookupError, TypeError):

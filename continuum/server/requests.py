@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
 import ipaddress
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +14,7 @@ from starlette.requests import Request
 
 from continuum.keys import digest
 from continuum.server.answers import Refusal
-from continuum.server.settings import BODY_SECONDS, MAX_MODEL_CHARS, MAX_NESTING
+from continuum.server.settings import BODY_SECONDS, MAX_MODEL_CHARS, MAX_NESTING, Settings
 from continuum.wire.dialect import Json
 
 CREDENTIAL_HEADERS = ("authorization", "openai-organization", "openai-project")
@@ -28,16 +26,15 @@ def is_loopback(host: str | None) -> bool:
     return False
 
 
-def tenant_of(headers: Headers, api_keys: Sequence[str]) -> str:
+def tenant_of(headers: Headers, settings: Settings) -> str:
     """The caller's namespace, from which the key cannot be read back."""
-    if not api_keys:
+    if not settings.api_keys:
         _refuse_other_sites(headers)
         given = [headers.get(name, "") for name in CREDENTIAL_HEADERS]
         return f"caller-{digest(*given).hex()[:32]}" if any(given) else ""
     scheme, _, key = headers.get("authorization", "").partition(" ")
     own = digest("API key", key.strip())
-    matches = [hmac.compare_digest(own, digest("API key", known)) for known in api_keys]
-    if scheme.lower() != "bearer" or not any(matches):
+    if scheme.lower() != "bearer" or own not in settings.key_digests:
         message = "give one of this server's API keys as 'Authorization: Bearer KEY'"
         raise Refusal(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
     return f"key-{own.hex()[:32]}"

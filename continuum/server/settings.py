@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import urlsplit
 
 from continuum.errors import InvalidRequest
+from continuum.keys import digest
 from continuum.sizes import check_count
 
 MAX_NESTING = 64
@@ -15,7 +17,7 @@ BODY_SECONDS = 30
 """How long a client may take to send its request."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Settings:
     models: Mapping[str, str] = field(default_factory=dict)
     """The names that requests may give, and the session's model for each."""
@@ -28,6 +30,11 @@ class Settings:
     max_requests: int = 256
     """Running and waiting."""
     ttl: float | None = None
+
+    @cached_property
+    def key_digests(self) -> frozenset[bytes]:
+        """To look a key up by its digest takes a time that tells nothing of the keys."""
+        return frozenset(digest("API key", key) for key in self.api_keys)
 
     def __post_init__(self) -> None:
         if not self.models and not self.upstream:

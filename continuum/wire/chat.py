@@ -22,7 +22,8 @@ def _merge(whole: Json, piece: Json) -> None:
     for name, value in piece.items():
         held = whole.get(name)
         if isinstance(value, list):
-            _merge_items(held if isinstance(held, list) else _reset(whole, name), value)
+            whole[name] = held if isinstance(held, list) else []
+            _merge_items(whole[name], value)
         elif held is None:
             whole[name] = copy.deepcopy(value) if isinstance(value, dict) else value
         elif isinstance(value, dict):
@@ -32,12 +33,6 @@ def _merge(whole: Json, piece: Json) -> None:
                 whole[name] = held + value
         elif value is not None:
             whole[name] = value
-
-
-def _reset(whole: Json, name: str) -> list[Any]:
-    items: list[Any] = []
-    whole[name] = items
-    return items
 
 
 def _merge_items(items: list[Any], pieces: list[Any]) -> None:
@@ -81,13 +76,15 @@ class ChunkAssembler:
         for piece in chunk.pop("choices", None) or ():
             index = piece.get("index") or 0
             choice = self._choices.setdefault(index, {"index": index})
-            said, text = piece.pop("delta", None) or {}, piece.get("text")
-            _merge(choice, {"message": {"role": "assistant", **said}} if text is None else {})
+            is_chat = "delta" in piece or "text" not in piece  # some servers send both
+            said = piece.pop("delta", None) or {}
+            text = _text(said.get("content") if is_chat else piece["text"])
+            _merge(choice, {"message": {"role": "assistant", **said}} if is_chat else {})
             _merge(choice, {name: piece.pop(name) for name in ("text", "logprobs") & piece.keys()})
             _update(choice, piece)
             if index == 0:
                 calls = tuple(said.get("tool_calls") or ())
-                delta = Delta(text or _text(said.get("content")), _reasoning(said), calls)
+                delta = Delta(text, _reasoning(said), calls)
         chunk.pop("obfuscation", None)
         _update(self.response, chunk)
         return delta
@@ -128,7 +125,7 @@ def reply_of(response: Json) -> Reply:
         c.get("finish_reason") in _FAILURES for c in response["choices"]
     ):
         raise ValueError("the response reports an error")
-    message = {"content": first["text"]} if "text" in first else first["message"]
+    message = first["message"] if "message" in first else {"content": first["text"]}
     carried = {n: message[n] for n in ("refusal", "reasoning_details") if message.get(n)}
     return Reply(
         text=_text(message.get("content")),
@@ -146,6 +143,19 @@ def wants_usage(request: Json) -> bool:
     return isinstance(options, dict) and bool(options.get("include_usage"))
 
 
+def _deltas(message: Json) -> list[Json]:
+    """As OpenAI sends them: the role first, and no text or tool call with it."""
+    opening = dict(message)
+    rest: list[Json] = []
+    if isinstance(text := message.get("content"), str) and text:
+        opening["content"] = ""
+        rest.append({"content": text})
+    if message.get("tool_calls"):
+        calls = enumerate(opening.pop("tool_calls"))
+        rest += [{"tool_calls": [{**call, "index": index}]} for index, call in calls]
+    return [opening, *rest]
+
+
 def replay(response: Json, request: Json) -> Iterator[bytes]:
     head = {name: value for name, value in response.items() if name not in ("choices", "usage")}
     if head.get("object") != "text_completion":
@@ -154,15 +164,7 @@ def replay(response: Json, request: Json) -> Iterator[bytes]:
         going = {"index": choice.get("index", position), "finish_reason": None}
         last = {name: value for name, value in choice.items() if name != "message"}
         if "message" in choice:
-            opening = dict(choice["message"])
-            text = opening["content"] if isinstance(opening.get("content"), str) else None
-            deltas = [opening, {"content": text}] if text else [opening]
-            opening.update({"content": ""} if text else {})
-            for index, call in enumerate(
-                (opening.get("tool_calls") and opening.pop("tool_calls")) or ()
-            ):
-                deltas.append({"tool_calls": [{**call, "index": index}]})
-            for delta in deltas:
+            for delta in _deltas(choice["message"]):
                 yield event({**head, "choices": [{**going, "delta": delta}]})
             last["delta"] = {}
         yield event({**head, "choices": [{**going, **last}]})

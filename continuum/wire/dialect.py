@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,9 @@ Json = dict[str, Any]
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 """What reading JSON of an unexpected shape raises."""
+
+_EVENT_END = re.compile(rb"\n\r?\n")
+_DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 
 
 class Assembler(Protocol):
@@ -53,11 +57,25 @@ class Dialect:
 
 
 def event(data: Json | str, name: str = "") -> bytes:
-    """One server-sent event."""
-    text = (
-        data.encode().replace(b"\n", b"\ndata: ") if isinstance(data, str) else orjson.dumps(data)
-    )
-    return (b"event: %s\n" % name.encode() if name else b"") + b"data: " + text + b"\n\n"
+    """One server-sent event. Text must be one line."""
+    line = b"data: %s\n\n" % (data.encode() if isinstance(data, str) else orjson.dumps(data))
+    return b"event: %s\n%s" % (name.encode(), line) if name else line
+
+
+def split_events(chunks: Iterable[bytes]) -> Iterator[list[tuple[bytes, bytes]]]:
+    """The events that each chunk completes: their bytes, to pass on untouched, and their data."""
+    held = bytearray()
+    for chunk in chunks:
+        events, start, searched = [], 0, max(0, len(held) - 3)
+        held += chunk
+        for end in [match.end() for match in _EVENT_END.finditer(held, searched)]:
+            events.append(bytes(held[start:end]))
+            start = end
+        del held[:start]
+        if events:
+            yield [(raw, b"\n".join(_DATA.findall(raw))) for raw in events]
+    if held:
+        yield [(bytes(held), b"\n".join(_DATA.findall(held)))]
 
 
 def parts_of(items: object) -> Iterator[Json]:

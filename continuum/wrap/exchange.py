@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import NamedTuple, Protocol
@@ -18,7 +18,7 @@ from continuum.pipeline.call import Foreign
 from continuum.pipeline.streams import Stream
 from continuum.protocols import Backend, Context, Events, Facts
 from continuum.wire import chat
-from continuum.wire.dialect import MALFORMED, Dialect, Json, StreamError, event
+from continuum.wire.dialect import MALFORMED, Dialect, Json, StreamError, split_events
 from continuum.wire.endpoints import endpoint_identity, finished, keyed_fields
 
 Send = Callable[[httpx2.Request], httpx2.Response]
@@ -40,7 +40,7 @@ class Answer(NamedTuple):
     status: int
     headers: list[tuple[bytes, bytes]]
     body: bytes | Stream
-    """A stream's deltas have the bytes to pass on, and `Exchange.last_event` follows them."""
+    """A stream's deltas have the bytes to pass on, and `Exchange.tail` follows them."""
 
 
 class _NotAReply(BackendError):
@@ -80,8 +80,8 @@ class Exchange(Backend):
         self._request, self._dialect, self._body, self._host = request, dialect, body, host
         self._streams = body.get("stream") is True
         self._upstream: httpx2.Response | None = None
-        self.last_event = b""
-        """Held back until the reply is stored: an SDK stops reading when it comes."""
+        self.tail = b""
+        """A stream's last events, held until the reply is stored: an SDK hangs up on them."""
 
     @classmethod
     def of(cls, request: httpx2.Request, dialect: Dialect, host: Host) -> Exchange | None:
@@ -159,7 +159,7 @@ class Exchange(Backend):
         with closing(response):
             if self._streams and is_stream(response):
                 yield Delta(raw=b"")
-                whole = yield from self._pass_on(httpx2.EventSource(response, None), hides_usage)
+                whole = yield from self._pass_on(response.iter_bytes(), hides_usage)
                 reply = self._reply(lambda: whole)
             else:
                 content = response.read()
@@ -185,39 +185,43 @@ class Exchange(Backend):
         given = body.get("stream_options") or {}
         if lacks_usage and isinstance(given, dict) and "x-amz-date" not in request.headers:
             content = orjson.dumps({**body, "stream_options": {**given, "include_usage": True}})
-            headers = [(n, v) for n, v in request.headers.raw if n.lower() != b"content-length"]
             asking = httpx2.Request(
-                "POST", request.url, headers=headers, content=content, extensions=request.extensions
+                "POST",
+                request.url,
+                headers=request.headers,
+                stream=httpx2.ByteStream(content),
+                extensions=request.extensions,
             )
+            asking.headers["content-length"] = str(len(asking.read()))
             response = self._send(asking)
             if response.status_code not in (400, 422) or b"stream_options" not in response.read():
                 return response, True
         return self._send(request), False
 
-    def _pass_on(
-        self, source: Iterable[httpx2.ServerSentEvent], hides_usage: bool
-    ) -> Generator[Delta, None, Json]:
-        assembler, is_sound, events = self._dialect.assembler(), True, iter(source)
-        for news in events:
-            try:
-                if is_sound and news.data:
-                    assembler.push(news.data)
-            except (StreamError, *MALFORMED):
-                is_sound = False
-            data = event(news.data, "" if news.event == "message" else news.event)
+    def _pass_on(self, chunks: Iterator[bytes], hides_usage: bool) -> Generator[Delta, None, Json]:
+        assembler, is_sound = self._dialect.assembler(), True
+        for events in split_events(chunks):
+            passed = []
+            for raw, data in events:
+                try:
+                    if is_sound and data and not assembler.has_ended:
+                        assembler.push(data.decode())
+                        raw = b"" if hides_usage and _is_usage_alone(data) else raw
+                except (StreamError, *MALFORMED):
+                    is_sound = False
+                passed.append(raw)
             if is_sound and assembler.has_ended:
-                self.last_event = data
+                self.tail = b"".join(passed)
                 with suppress(httpx2.TransportError):
-                    for _ in events:  # to the very end, so that the connection can be kept
+                    for _ in chunks:  # to the very end, so that the connection can be kept
                         pass
                 return assembler.response
-            if not (hides_usage and is_sound and _is_usage_alone(news.data)):
-                yield Delta(raw=data)
+            yield Delta(raw=b"".join(passed))
         raise _NotAReply("the provider's stream failed, or broke off before its end")
 
 
-def _is_usage_alone(data: str) -> bool:
-    if '"prompt_tokens"' not in data:
+def _is_usage_alone(data: bytes) -> bool:
+    if b'"prompt_tokens"' not in data:
         return False
     chunk = orjson.loads(data)
     return bool(chunk.get("usage")) and not chunk.get("choices")

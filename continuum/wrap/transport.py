@@ -133,13 +133,13 @@ class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         with self._stream, self._exchange.errors():
             for delta in self._stream:
                 yield delta.raw
-        yield self._exchange.last_event
+        yield self._exchange.tail
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with self._exchange.errors():
             async for delta in AsyncStream(self._stream):
                 yield delta.raw
-        yield self._exchange.last_event
+        yield self._exchange.tail
 
     def close(self) -> None:
         self._stream.close()

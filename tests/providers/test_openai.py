@@ -77,6 +77,14 @@ def test_labels_that_a_server_repeats_are_not_joined():
     assert reply.raw["choices"][0]["message"]["role"] == "assistant"
 
 
+def test_a_chat_chunk_that_also_has_a_text_field_makes_a_message():
+    assembler = ChunkAssembler()
+    choice = {"index": 0, "text": "hi", "delta": {"content": "hi"}, "finish_reason": "stop"}
+    assert assembler.push(json.dumps({"choices": [choice]})).text == "hi"
+    assembler.push("[DONE]")
+    assert assembler.response["choices"][0]["message"] == {"role": "assistant", "content": "hi"}
+
+
 def test_other_servers_names_for_reasoning_and_cached_tokens_are_read():
     usage = {"prompt_tokens": 9, "completion_tokens": 2}
     reply = assembled({"reasoning": "h"}, {"reasoning": "m"}, usage=usage, timings={"cache_n": 8})

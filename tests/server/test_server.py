@@ -159,6 +159,22 @@ def test_a_forwarded_key_that_the_upstream_refuses_gets_no_hit(session, provider
             ask(url, "stolen")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_forwarded_key_that_was_revoked_loses_its_hits(session, provider, stream):
+    with serving(session, upstream=provider.url) as url:
+        assert [ask(url)[1] for _ in range(2)] == ["backend", "memo"]
+    with serving(session, upstream=provider.url) as url:
+        assert [ask(url)[1] for _ in range(2)] == ["memo", "memo"]
+    assert [seen.path for seen in provider.seen] == ["/v1/chat/completions", "/v1/models"]
+    provider.rule = lambda seen: Turn(status=401)
+    with serving(session, upstream=provider.url) as url:
+        for directive in ("", "only-if-cached"):
+            with pytest.raises(openai.AuthenticationError):
+                sdk(url).chat.completions.create(
+                    **ASK, stream=stream, extra_headers={"cache-control": directive}
+                )
+
+
 def test_the_servers_own_keys_are_never_forwarded(session, provider):
     with serving(session, upstream=provider.url, api_keys=[KEY]) as url:
         ask(url, KEY)
@@ -319,3 +335,25 @@ def test_only_loopback_is_bound_without_keys():
         assert listener.getsockname()[0] == "127.0.0.1"
         with pytest.raises(InvalidRequest, match="cannot listen"):
             listen(Settings(models=MODELS), port=listener.getsockname()[1])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_a_local_model(session, seeded, stream):
+    endless = seeded("llama", max_position_embeddings=200_000)
+    request = ASK | {"max_tokens": 190_000, "ignore_eos": True, "stream": stream}
+
+    def engines():
+        return [thread for thread in threading.enumerate() if "engine" in thread.name]
+
+    async def leave(url):
+        async with httpx2.AsyncClient(timeout=60) as client:
+            call = asyncio.create_task(client.post(f"{url}/chat/completions", json=request))
+            await asyncio.to_thread(until, lambda: session.cache().budget.used_bytes)
+            call.cancel()
+
+    with serving(session, models={"gpt": endless}) as url:
+        asyncio.run(leave(url))
+        until(lambda: samples(url)["continuum_requests_in_flight",] == 0)
+        until(lambda: not engines())
+        assert samples(url)["continuum_requests_total", "/v1/chat/completions", "499"] == 1
+    assert session.memo_table().size() == 0

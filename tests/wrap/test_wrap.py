@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import openai
 import pydantic
 import pytest
 
-from continuum import CacheMiss, InvalidRequest, Rejected, Session
+from continuum import CacheMiss, InvalidRequest, Rejected, SemanticCacheIndex, Session
 from tests.support.providers import KEY, RICH, Provider, Turn, stored_bytes, until
 from tests.support.sessions import python, user
 
@@ -413,3 +414,46 @@ def test_bad_arguments_are_refused_by_name(session):
         session.step("a", cache="yes")
     with pytest.raises(InvalidRequest, match=r"httpx2\.AsyncClient"):
         session.async_http_client(httpx2.Client())
+
+
+def test_a_rewording_is_served_only_where_all_else_is_equal(api, provider, tmp_path):
+    with Session.open(tmp_path / "a.db", semantic=True) as session:
+        session.set_semantic_cache(SemanticCacheIndex(verifier=lambda stored, asked: True))
+        session.set_embedding_provider(lambda texts: [[1.0, 0.0]] * len(texts))
+        client = session.wrap(api.client())
+        with session.step() as step:
+            first = api.ask(client, "How do I lock my card?")
+            assert api.stream(client, "How can I lock my card?").id == first.id
+            api.ask(client, "How can I lock my card?", body={"instructions": "In French."})
+            api.ask(client, "How can I lock my card?", extra_headers={"anthropic-beta": "b"})
+            provider.script = [Turn(**RICH)]
+            history = user("Oslo or Lima?")
+            history += api.as_history(api.ask(client, history))
+            api.ask(client, history)
+        assert [record.served_by for record in step.records] == ["backend", "semantic"] + [
+            "backend"
+        ] * 4
+        assert all("served by" in record.explain() for record in step.records)
+
+
+def test_several_choices_and_their_logprobs_are_replayed_whole(session, provider):
+    def chunk(index, text, finish_reason=None):
+        scores = {"content": [{"token": text, "logprob": -0.5, "bytes": [1], "top_logprobs": []}]}
+        choice = {
+            "index": index,
+            "delta": {"role": "assistant", "content": text},
+            "logprobs": scores,
+        }
+        head = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+        return f"data: {json.dumps(head | {'choices': [choice | {'finish_reason': finish_reason}]})}\n\n"
+
+    events = [chunk(1, "B"), chunk(0, "A"), chunk(0, "a", "stop"), chunk(1, "b", "stop")]
+    body = "".join([*events, "data: [DONE]\n\n"]).encode()
+    provider.script = [Turn(body=body, headers={"content-type": "text/event-stream"})]
+    api = Api("chat", provider)
+    client = session.wrap(api.client())
+    list(api.ask(client, n=2, logprobs=True, stream=True))
+    for result in (api.ask(client, n=2, logprobs=True), api.stream(client, n=2, logprobs=True)):
+        assert [choice.message.content for choice in result.choices] == ["Aa", "Bb"]
+        assert [score.token for score in result.choices[1].logprobs.content] == ["B", "b"]
+    assert len(provider.seen) == 1
