@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -156,7 +156,8 @@ class Exchange(Backend):
     def submit(self, request: object, context: Context) -> Events:
         response, hides_usage = self._forward()
         self._upstream = response
-        with closing(response):
+        # One that an async client has read is closed already, and has no sync `close`.
+        with nullcontext() if response.is_closed else closing(response):
             if self._streams and is_stream(response):
                 yield Delta(raw=b"")
                 whole = yield from self._pass_on(response.iter_bytes(), hides_usage)

@@ -75,20 +75,21 @@ class AsyncTransport(httpx2.AsyncBaseTransport):
         pipe.task.add_done_callback(lambda _: pipe.items.put(None))
         cancellation.on_request(pipe.close)
         response: httpx2.Response = pipe.take()
-        response.request = request
         return response
 
     async def _receive(self, request: httpx2.Request, pipe: _Pipe) -> None:
         response = await self._inner.send(request, **_AS_IT_IS)
         try:
-            status, headers = response.status_code, unframed(response)
             if is_stream(response):
-                pipe.items.put(httpx2.Response(status, headers=headers, stream=pipe))
+                head = httpx2.Response(
+                    200, headers=unframed(response), stream=pipe, request=request
+                )
+                pipe.items.put(head)
                 async for chunk in response.aiter_bytes():
                     pipe.items.put(chunk)
             else:
-                content = await response.aread()
-                pipe.items.put(httpx2.Response(status, headers=headers, content=content))
+                await response.aread()
+                pipe.items.put(response)
         finally:
             await response.aclose()
 

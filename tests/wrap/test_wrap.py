@@ -419,7 +419,9 @@ def test_bad_arguments_are_refused_by_name(session):
 def test_a_rewording_is_served_only_where_all_else_is_equal(api, provider, tmp_path):
     with Session.open(tmp_path / "a.db", semantic=True) as session:
         session.set_semantic_cache(SemanticCacheIndex(verifier=lambda stored, asked: True))
-        session.set_embedding_provider(lambda texts: [[1.0, 0.0]] * len(texts))
+        session.set_embedding_provider(
+            lambda texts: [[t.count("card"), t.count("Oslo")] for t in texts]
+        )
         client = session.wrap(api.client())
         with session.step() as step:
             first = api.ask(client, "How do I lock my card?")
@@ -430,9 +432,8 @@ def test_a_rewording_is_served_only_where_all_else_is_equal(api, provider, tmp_p
             history = user("Oslo or Lima?")
             history += api.as_history(api.ask(client, history))
             api.ask(client, history)
-        assert [record.served_by for record in step.records] == ["backend", "semantic"] + [
-            "backend"
-        ] * 4
+        served = [record.served_by for record in step.records]
+        assert served == ["backend", "semantic", *["backend"] * 4]
         assert all("served by" in record.explain() for record in step.records)
 
 
@@ -445,7 +446,8 @@ def test_several_choices_and_their_logprobs_are_replayed_whole(session, provider
             "logprobs": scores,
         }
         head = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m"}
-        return f"data: {json.dumps(head | {'choices': [choice | {'finish_reason': finish_reason}]})}\n\n"
+        choice["finish_reason"] = finish_reason
+        return f"data: {json.dumps(head | {'choices': [choice]})}\n\n"
 
     events = [chunk(1, "B"), chunk(0, "A"), chunk(0, "a", "stop"), chunk(1, "b", "stop")]
     body = "".join([*events, "data: [DONE]\n\n"]).encode()
