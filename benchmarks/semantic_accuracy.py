@@ -20,10 +20,10 @@ from continuum.tiers.semantic import SemanticCacheIndex, SentenceTransformerEmbe
 PLAIN_THRESHOLD = 0.9
 
 
-def measure_pairs(path):
+def measure_pairs(pairs):
     """Recall and false hits: ours, then the plain threshold's."""
     index = SemanticCacheIndex()
-    results = try_pairs(read_pairs(str(path)), index, SentenceTransformerEmbeddings())
+    results = try_pairs(pairs, index, SentenceTransformerEmbeddings())
     ours, plain = rates(results, index.threshold), rates(results, PLAIN_THRESHOLD)
     return ours["recall"], ours["false_hits"], plain["plain_recall"], plain["plain_false_hits"]
 
@@ -75,7 +75,8 @@ def main():
         if "text" in rows[0]:
             report_stream(path.stem, rows, arguments.shuffles)
         else:
-            shares = ("-" if share is None else f"{share:.1%}" for share in measure_pairs(path))
+            figures = measure_pairs(read_pairs(str(path)))
+            shares = ("-" if share is None else f"{share:.1%}" for share in figures)
             line = "{}: recall {}, false hits {}; plain threshold: recall {}, false hits {}"
             print(line.format(path.stem, *shares))
 

@@ -52,7 +52,7 @@ def read_pairs(location: str) -> list[Pair]:
     except OSError as error:
         raise InvalidRequest(f"cannot read {location}: {error.strerror}") from None
     try:
-        text = _decode(data)
+        text = re.sub(r"\A\s*?```\w*$|^```\s*\Z", "", _decode(data), flags=re.M)  # from a chat
         is_json = re.match(r"(?:\s*(?:#|//).*\n)*\s*(?:\[\s*)?\{", text)
         pairs = list(_from_json(text) if is_json else _from_csv(text)) if text.strip() else []
     except InvalidRequest as error:

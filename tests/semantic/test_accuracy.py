@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.semantic_accuracy import measure_pairs
 from continuum import Reason, Session
+from continuum.cli.pairs import read_pairs
 from continuum.tiers.semantic import EntailmentVerifier
 from tests.semantic.support import ask, lookup
 from tests.support.sessions import ROOT, python
@@ -58,15 +59,19 @@ def test_a_verifier_that_cannot_load_is_a_miss(session, tmp_path):
 
 def test_the_caps_hold_on_our_own_pairs():
     """They are model-written and model-labelled."""
-    recall, false_hits, _, plain = measure_pairs(Path(__file__).with_name("pairs.jsonl"))
+    pairs = read_pairs(str(Path(__file__).with_name("pairs.jsonl")))
+    recall, false_hits, _, plain = measure_pairs(pairs)
     assert recall >= 0.7 and false_hits <= 0.02 < plain
 
 
 @pytest.mark.parametrize(
-    ("name", "min_recall", "cap"), [("traps", 0.7, 0.02), ("paws", 0.5, 0.03), ("svamp", 0, 0.01)]
+    ("name", "count", "min_recall", "cap"),
+    [("traps", 168, 0.7, 0.02), ("paws", 150, 0.5, 0.03), ("svamp", 50, 0, 0.01)],
 )
-def test_the_caps_hold_on_the_optional_data(data, name, min_recall, cap):
-    recall, false_hits, _, plain = measure_pairs(data / "semantic" / f"{name}.jsonl")
+def test_the_caps_hold_on_the_optional_data(data, name, count, min_recall, cap):
+    """The first `count` pairs, for time; the benchmark takes them all."""
+    pairs = read_pairs(str(data / "semantic" / f"{name}.jsonl"))[:count]
+    recall, false_hits, _, plain = measure_pairs(pairs)
     assert (recall or 0) >= min_recall and false_hits <= cap < plain
 
 

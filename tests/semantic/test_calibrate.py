@@ -35,11 +35,12 @@ def saved(tmp_path):
         'sep=;\nMy pairs;;\n\nSame; A; B\nWAHR;Café, or tea?;"A ""b"""\n;;\nFALSCH;x;y;\n',
         'id\tquestion1\tquestion2\tis_duplicate\n7\tCafé, or tea?\tA "b"\t1.0\n8\tx\ty\t0',
         JSONL,
+        f"```jsonl\n{JSONL}```\n",
         JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
         JSONL.replace("true", '"Yes"').replace("false", '"false"'),
         json.dumps(OBJECTS, indent=2),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_every_way_of_saving_gives_the_same_pairs(saved, content):
     assert [pair[:3] for pair in read_pairs(saved(content))] == PAIRS

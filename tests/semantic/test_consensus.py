@@ -58,11 +58,11 @@ def test_the_budget_decides_how_much_of_a_noisy_stream_is_served():
 
     shares = []
     for max_error in (0.01, 0.05):
-        replies = stream(voting(noisy, max_error=max_error), 0, 1000)
-        truths = ("other" if is_odd(f"{n % 8} {n}") else f"{n % 8}" for n in range(1000))
+        replies = stream(voting(noisy, max_error=max_error), 0, 2000)
+        truths = ("other" if is_odd(f"{n % 8} {n}") else f"{n % 8}" for n in range(2000))
         num_wrong = sum(r.text != truth for r, truth in zip(replies, truths, strict=True))
-        assert num_wrong <= 1.25 * max_error * 1000
-        shares.append(len(served(replies)) / 1000)
+        assert num_wrong <= 1.25 * max_error * 2000
+        shares.append(len(served(replies)) / 2000)
     assert shares[0] < 0.15 < 0.25 < shares[1]
 
 

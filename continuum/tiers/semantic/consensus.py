@@ -16,6 +16,7 @@ import numpy as np
 import orjson
 
 from continuum.concurrency import ForkSafe
+from continuum.keys import digest
 
 if TYPE_CHECKING:
     from continuum.store.questions import QuestionRows
@@ -25,22 +26,23 @@ NUM_VOTERS = 16
 MIN_AGREEING = 2
 MIN_TRIALS = 30
 MAX_TRIALS = 2048
-CHECK_RATE = 0.05
-"""The share of servable requests that goes to the backend all the same."""
+CHECK_EVERY = 20
+"""One servable request in this many goes to the backend all the same."""
 SCOPE_BYTES = MAX_TRIALS * 8 * 8
 
 _TEMPERATURE = 0.08
 """A neighbour this much less similar has 1/e of the weight."""
-_BUDGET_SHARE = 0.85
-"""The rest is left for chance, so that a run of a few thousand requests keeps the budget too."""
-_DOUBT = 0.5
-"""Standard deviations added to the log-odds of an error."""
+_HORIZON = 30
+"""What is left of the budget must pay for this many replies at the risk that is allowed."""
 _MAX_RISK_FACTOR = 10
 """No one reply may be more than this many times `max_error` likely to be wrong."""
 _NUM_RECENT_CHECKS = 20
-# The prior knows which way each feature points, but next to nothing of how often votes fail.
-_PRIOR_MEAN = np.array([0.0, -1.0, 0.7, -1.0])
-_PRIOR_PRECISION = np.diag(np.array([3.0, 0.4, 0.4, 0.4]) ** -2)
+# An intercept, a slope for each of a vote's three measures, and the log-odds of the floor. The
+# prior knows which way each slope points, but next to nothing of how often votes fail.
+_PRIOR_MEAN = np.array([0.0, -1.0, 0.7, -1.0, -5.5])
+_PRIOR_PRECISION = np.diag(np.array([3.0, 0.4, 0.4, 0.4, 2.0]) ** -2)
+_MARGIN = np.array([0, 0, 0, 0, math.log(1.25)])
+"""The floor rests on few errors, and the run that happens to see fewest would serve the most."""
 
 
 class Vote(NamedTuple):
@@ -85,51 +87,67 @@ class Calibration:
     def __init__(self, trials: Any) -> None:
         self.trials = trials
         voted = trials[trials[:, 0] > 0]
-        self.num_trials, self._num_requests = len(voted), trials[:, 5].sum()
+        num_agreeing, (errors, weights, were_servable) = voted[:, 0], voted[:, 4:].T
+        self.num_trials, self._num_requests = len(voted), float(trials[:, 5].sum())
         features = np.column_stack([np.ones(len(voted)), voted[:, 1:4]])
-        self._coefficients, self._covariance = _fit(features, voted[:, 4])
-        risks = self._risks(features)
+        self._coefficients = _fit(features, errors) + _MARGIN
+        risks, _ = _predict(features, self._coefficients)
+        self._spent = float(risks @ (weights - 1))
 
-        eligible = np.flatnonzero(voted[:, 0] >= MIN_AGREEING)
+        eligible = np.flatnonzero(num_agreeing >= MIN_AGREEING)
         safest_first = eligible[np.argsort(risks[eligible])]
         self._sorted_risks = risks[safest_first]
-        self._expected_errors = np.cumsum(self._sorted_risks * voted[safest_first, 5])
+        self._expected_errors = np.cumsum(self._sorted_risks * weights[safest_first])
 
         # A regression over thousands of trials is slow to notice that the answers have changed.
-        checks = np.flatnonzero(voted[:, 6])[-_NUM_RECENT_CHECKS:]
-        self.is_surprised = bool(voted[checks, 4].sum() > 2 + 2 * risks[checks].sum())
-
-    def _risks(self, features: Any) -> Any:
-        deviations = np.sqrt(np.einsum("ni,ij,nj->n", features, self._covariance, features))
-        return _sigmoid(features @ self._coefficients + _DOUBT * deviations)
+        checks = np.flatnonzero(were_servable)[-_NUM_RECENT_CHECKS:]
+        self.is_surprised = bool(errors[checks].sum() > 2 + 2 * risks[checks].sum())
 
     def risk(self, vote: Vote) -> float:
-        return float(self._risks(np.array([[1.0, *vote[1:]]]))[0])
+        return float(_predict(np.array([[1.0, *vote[1:]]]), self._coefficients)[0][0])
 
     def allowed_risk(self, max_error: float) -> float:
-        budget = _BUDGET_SHARE * max_error * self._num_requests
+        """The plan is what the requests so far could have afforded. Votes grow stronger as
+        entries are added and so outrun it, which is why what was really spent limits it too."""
+        budget = max_error * self._num_requests
         count = int(np.searchsorted(self._expected_errors, budget, "right"))
         if not count or self.num_trials < MIN_TRIALS:
             return 0.0
-        return min(float(self._sorted_risks[count - 1]), _MAX_RISK_FACTOR * max_error, 0.5)
+        planned = float(self._sorted_risks[count - 1])
+        affordable = max_error + max(0.0, budget - self._spent) / _HORIZON
+        return min(planned, affordable, _MAX_RISK_FACTOR * max_error, 0.5)
 
 
 def _sigmoid(log_odds: Any) -> Any:
     return 0.5 + 0.5 * np.tanh(log_odds / 2)
 
 
-def _fit(features: Any, errors: Any) -> tuple[Any, Any]:
-    """The posterior's mode and covariance, by damped Newton steps."""
+def _predict(features: Any, coefficients: Any) -> tuple[Any, Any]:
+    """Each vote's risk, and how that changes with each coefficient.
+
+    The floor is the backend's own inconsistency. Without it a large enough majority would seem
+    free of risk, and once such votes are served, too few of them are tried to show otherwise.
+    """
+    own, floor = _sigmoid(features @ coefficients[:-1]), _sigmoid(coefficients[-1])
+    right = (1 - own) * (1 - floor)
+    slopes = np.column_stack([features * (right * own)[:, None], right * floor])
+    return np.clip(1 - right, 1e-9, 1 - 1e-9), slopes
+
+
+def _fit(features: Any, errors: Any) -> Any:
+    """The posterior's mode, by damped Fisher scoring."""
     coefficients = _PRIOR_MEAN
-    for _ in range(50):
-        risks = _sigmoid(features @ coefficients)
-        precision = (features.T * (risks * (1 - risks))) @ features + _PRIOR_PRECISION
-        slope = features.T @ (errors - risks) - _PRIOR_PRECISION @ (coefficients - _PRIOR_MEAN)
-        step = np.linalg.solve(precision, slope)
-        coefficients = coefficients + step / max(1.0, largest := np.abs(step).max())
-        if largest < 1e-3:
+    for _ in range(30):
+        risks, slopes = _predict(features, coefficients)
+        scaled = slopes.T / (risks * (1 - risks))
+        precision = scaled @ slopes + _PRIOR_PRECISION
+        ascent = scaled @ (errors - risks) - _PRIOR_PRECISION @ (coefficients - _PRIOR_MEAN)
+        step = np.linalg.solve(precision, ascent)
+        largest = np.abs(step).max()
+        coefficients = coefficients + step / (1 + largest)
+        if largest < 0.01:
             break
-    return coefficients, np.linalg.inv(precision)
+    return coefficients
 
 
 class Calibrations(ForkSafe):
@@ -139,6 +157,7 @@ class Calibrations(ForkSafe):
         super().__init__(lock_rank=2)
         self._rows, self._max_scopes = rows, memory_bytes // (2 * SCOPE_BYTES)
         self._scopes: OrderedDict[bytes, tuple[int, Calibration]] = OrderedDict()
+        self._until_check: dict[bytes, int] = {}
 
     def of(self, scope: bytes) -> Calibration:
         with self.lock:
@@ -152,9 +171,18 @@ class Calibrations(ForkSafe):
                 calibration = Calibration(trials)
             self._scopes[scope] = max(rows, default=last_id), calibration
             if len(self._scopes) > max(1, self._max_scopes):
-                self._scopes.popitem(last=False)
+                self._until_check.pop(self._scopes.popitem(last=False)[0], None)
             return calibration
+
+    def is_check_due(self, scope: bytes, text: str) -> bool:
+        """Counts a servable request. The count starts anywhere, or short runs would check none."""
+        with self.lock:
+            left = self._until_check.get(scope, digest(text)[0] % CHECK_EVERY)
+            if scope in self._scopes:
+                self._until_check[scope] = (left - 1) % CHECK_EVERY
+        return left == 0 and not self._rows.store.readonly  # unstored, it would teach nothing
 
     def clear(self) -> None:
         with self.lock:
+            self._until_check.clear()
             self._scopes.clear()

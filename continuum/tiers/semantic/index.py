@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from continuum.calls import Reason
@@ -95,7 +96,7 @@ class SemanticCacheIndex(ForkSafe):
         self._rows = QuestionRows(store or Store(None), max_entries, row_bytes)
         self._calibrations = Calibrations(self._rows, memory_bytes // 16)
         self._search = Search(self._rows, memory_bytes * 15 // 16 - (row_bytes or 0))
-        self._shadow, self._lookup_numbers = ShadowReport(), itertools.count()
+        self._shadow = ShadowReport()
 
     def configure(self, **settings: Any) -> None:
         """Changes any of `mode`, `threshold`, `verifier`, `max_error` and `ttl`."""
@@ -139,10 +140,8 @@ class SemanticCacheIndex(ForkSafe):
         if not votes:
             return judges.by_verifier(question.text, neighbours, is_usable, self.verifier), None
         calibration = self._calibrations.of(notes.scope)
-        # A hash, so that a run can be repeated. A check that cannot be stored teaches nothing.
-        drawn = digest(question.text, f"{next(self._lookup_numbers)} {calibration.num_trials}")
-        lot = 1.0 if self._rows.store.readonly else int.from_bytes(drawn[:4]) / 2**32
-        return judges.by_vote(neighbours, is_usable, calibration, self.max_error, lot)
+        is_due = partial(self._calibrations.is_check_due, notes.scope, question.text)
+        return judges.by_vote(neighbours, is_usable, calibration, self.max_error, is_due)
 
     def learn(
         self,
@@ -207,7 +206,7 @@ class SemanticCacheIndex(ForkSafe):
     def merge(self, source: SemanticCacheIndex) -> None:
         """Adds all of another's entries, from its memory or store, without embedding anything."""
         news = (row for row in source._rows if self._rows.is_news(row.entry))
-        while batch := list(itertools.islice(news, 256)):
+        while batch := list(islice(news, 256)):
             self._rows.put(batch)
 
     def size(self) -> int:

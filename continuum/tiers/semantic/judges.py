@@ -9,7 +9,7 @@ from continuum.calls import Reason
 from continuum.stored import StoredReply
 from continuum.tiers.question import Outcome, answer_of
 from continuum.tiers.semantic.consensus import (
-    CHECK_RATE,
+    CHECK_EVERY,
     MIN_AGREEING,
     MIN_TRIALS,
     NUM_VOTERS,
@@ -64,9 +64,8 @@ def by_vote(
     is_usable: Usable,
     calibration: Calibration,
     max_error: float,
-    lot: float,
+    is_check_due: Callable[[], bool],
 ) -> tuple[Outcome, Ballot]:
-    """`lot` is drawn from 0 to 1, and decides on a spot check."""
     # A reply that `accept` refuses still tells what the backend would say, so it may vote.
     entries = [(n.similarity, n.question.entry) for n in neighbours[:NUM_VOTERS]]
     judged = [(s, e, is_usable(e) if e.reply else Reason.NOT_APPLICABLE) for s, e in entries]
@@ -92,8 +91,8 @@ def by_vote(
         return Outcome(barred, f"the reply of step {entry.step_id}", None, similarity), ballot
     elif calibration.is_surprised:
         why, ballot = "too many recent checks were wrong", ballot._replace(was_servable=True)
-    elif lot < CHECK_RATE:
-        ballot = ballot._replace(weight=1 / CHECK_RATE, was_servable=True)
+    elif is_check_due():
+        ballot = ballot._replace(weight=CHECK_EVERY, was_servable=True)
         return Outcome(Reason.POLICY, f"a spot check; {tally}", None, similarity), ballot
     else:
         detail = f"{_source(entry, similarity)}; {tally}, at a risk of {risk:.1%}"
