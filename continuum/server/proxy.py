@@ -17,9 +17,9 @@ from continuum.server.requests import CREDENTIAL_HEADERS
 from continuum.server.settings import Settings
 from continuum.session import Session
 from continuum.wire.dialect import Dialect, Json
+from continuum.wrap.async_transport import AsyncTransport
 from continuum.wrap.clients import SDK_DEFAULTS
 from continuum.wrap.exchange import is_stream
-from continuum.wrap.transport import AsyncTransport
 
 TRUST_SECONDS = 60
 """For how long after the upstream has accepted a forwarded key it gets hits with no new check."""

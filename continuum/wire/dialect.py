@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Protocol
 
 import orjson
@@ -62,20 +63,20 @@ def event(data: Json | str, name: str = "") -> bytes:
     return b"event: %s\n%s" % (name.encode(), line) if name else line
 
 
-def split_events(chunks: Iterable[bytes]) -> Iterator[list[tuple[bytes, bytes]]]:
-    """The events that each chunk completes: their bytes, to pass on untouched, and their data."""
-    held = bytearray()
-    for chunk in chunks:
-        events, start, searched = [], 0, max(0, len(held) - 3)
+class EventSplitter:
+    """Unlike an SSE client it keeps each event's bytes, so that they can be passed on untouched."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
+        """The bytes and the data of each event that this completes. An empty chunk is the end."""
+        held, searched = self._held, max(0, len(self._held) - 2)
         held += chunk
-        for end in [match.end() for match in _EVENT_END.finditer(held, searched)]:
-            events.append(bytes(held[start:end]))
-            start = end
-        del held[:start]
-        if events:
-            yield [(raw, b"\n".join(_DATA.findall(raw))) for raw in events]
-    if held:
-        yield [(bytes(held), b"\n".join(_DATA.findall(held)))]
+        ends = [m.end() for m in _EVENT_END.finditer(held, searched)] if chunk else [len(held)]
+        events = [bytes(held[start:end]) for start, end in pairwise([0, *ends]) if start < end]
+        del held[: max(ends, default=0)]
+        return [(raw, b"\n".join(_DATA.findall(raw))) for raw in events]
 
 
 def parts_of(items: object) -> Iterator[Json]:

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import httpx2
 
 from continuum.errors import InvalidRequest
+from continuum.wrap.async_transport import AsyncTransport
 from continuum.wrap.exchange import Host
-from continuum.wrap.transport import AsyncTransport, Transport
+from continuum.wrap.transport import Transport
 
 T = TypeVar("T")
 

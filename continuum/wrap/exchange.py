@@ -1,28 +1,32 @@
-"""One HTTP request as one step. On a miss it is its own backend, and passes on what comes."""
+"""One HTTP request as one step: all of it but the I/O. On a miss it is its own backend."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol, Self
 
 import httpx2
 import orjson
 
-from continuum.calls import Delta, Reply, ReuseStepRecord
+from continuum.calls import Reply, ReuseStepRecord
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, CacheMiss, ContinuumError
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.streams import Stream
-from continuum.protocols import Backend, Context, Events, Facts
+from continuum.protocols import Backend, Facts, Finished
 from continuum.wire import chat
-from continuum.wire.dialect import MALFORMED, Dialect, Json, StreamError, split_events
+from continuum.wire.chat import CHAT
+from continuum.wire.dialect import MALFORMED, Dialect, EventSplitter, Json, StreamError
 from continuum.wire.endpoints import endpoint_identity, finished, keyed_fields
+from continuum.wire.messages import MESSAGES
+from continuum.wire.responses import RESPONSES
 
-Send = Callable[[httpx2.Request], httpx2.Response]
-"""Gives a response whose body may still be to read."""
+DIALECTS = (CHAT, RESPONSES, MESSAGES)
+AS_IT_IS: dict[str, Any] = {"stream": True, "auth": None, "follow_redirects": False}
+"""How the inner client sends: the outer one has applied its auth, and will follow redirects."""
 
 _FRAMING = ("content-encoding", "content-length", "transfer-encoding", "x-continuum-")
 _JSON, _EVENTS = "application/json", "text/event-stream"
@@ -36,13 +40,6 @@ class Host(Protocol):
     def replays(self) -> bool: ...
 
 
-class Answer(NamedTuple):
-    status: int
-    headers: list[tuple[bytes, bytes]]
-    body: bytes | Stream
-    """A stream's deltas have the bytes to pass on, and `Exchange.tail` follows them."""
-
-
 class _NotAReply(BackendError):
     """Ends the step with nothing stored. The caller gets what the provider sent."""
 
@@ -51,7 +48,7 @@ def is_stream(response: httpx2.Response) -> bool:
     return response.status_code == 200 and _EVENTS in response.headers.get("content-type", "")
 
 
-def unframed(response: httpx2.Response) -> list[tuple[bytes, bytes]]:
+def _unframed(response: httpx2.Response) -> list[tuple[bytes, bytes]]:
     """The headers that still hold once the body has been decoded."""
     pairs = response.headers.raw
     return [(n, v) for n, v in pairs if not n.decode("latin-1").lower().startswith(_FRAMING)]
@@ -77,14 +74,11 @@ def dialect_of(request: httpx2.Request, dialects: Sequence[Dialect]) -> Dialect 
 
 class Exchange(Backend):
     def __init__(self, request: httpx2.Request, dialect: Dialect, body: Json, host: Host) -> None:
-        self._request, self._dialect, self._body, self._host = request, dialect, body, host
-        self._streams = body.get("stream") is True
-        self._upstream: httpx2.Response | None = None
-        self.tail = b""
-        """A stream's last events, held until the reply is stored: an SDK hangs up on them."""
+        self.request, self._dialect, self._body, self._host = request, dialect, body, host
+        self.streams = body.get("stream") is True
 
     @classmethod
-    def of(cls, request: httpx2.Request, dialect: Dialect, host: Host) -> Exchange | None:
+    def of(cls, request: httpx2.Request, dialect: Dialect, host: Host) -> Self | None:
         """None for a request that is to pass through."""
         with suppress(*MALFORMED, RecursionError):
             body = orjson.loads(request.content)
@@ -101,28 +95,20 @@ class Exchange(Backend):
             raise _for_sdks(CacheMiss(f"a call to {dialect.route} cannot be replayed: {why}"))
         return None
 
-    def answer(self, send: Send, cancellation: Cancellation, restates_usage: bool) -> Answer:
-        """Blocks until there is a whole response, or the provider's stream has begun."""
-        self._send, reply = send, None
-        with self.errors():
-            stream = self._host.relay(self._foreign(), self._streams, cancellation)
-            for _ in stream:
-                if self._upstream is not None and is_stream(self._upstream):
-                    headers = unframed(self._upstream) + reuse_headers("backend", None)
-                    return Answer(200, headers, stream)
-            reply = stream.reply
-        ours = step_headers(reply.step) if reply else []
-        if (upstream := self._upstream) is not None:
-            return Answer(upstream.status_code, unframed(upstream) + ours, upstream.content)
-        assert reply and reply.raw
+    def step(self, streams: bool, cancellation: Cancellation) -> Stream:
+        return self._host.relay(self._foreign(), streams, cancellation)
+
+    def hit(self, reply: Reply, restates_usage: bool = False) -> httpx2.Response:
         whole = reply.raw
+        assert whole
         if restates_usage and whole.get("usage"):
             whole["usage"] = chat.as_hit(whole["usage"])
-        if self._streams:
+        if self.streams:
             kind, content = _EVENTS, b"".join(self._dialect.replay(whole, self._body))
         else:
             kind, content = _JSON, orjson.dumps(whole)
-        return Answer(200, [(b"content-type", kind.encode()), *ours], content)
+        headers = [(b"content-type", kind.encode()), *step_headers(reply.step)]
+        return httpx2.Response(200, headers=headers, stream=httpx2.ByteStream(content))
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -134,7 +120,7 @@ class Exchange(Backend):
             raise _for_sdks(error) from error.__cause__
 
     def _foreign(self) -> Foreign:
-        dialect, request, options = self._dialect, self._request, dict(self._body)
+        dialect, request, options = self._dialect, self.request, dict(self._body)
         content, model = options.pop(dialect.prompt_field), options.pop("model", "") or "default"
         options.pop("stream", None)
         options.pop("stream_options", None)
@@ -149,76 +135,95 @@ class Exchange(Backend):
         return Foreign(f"{dialect.provider}:{model}", kind, content, options, self)
 
     def identify(self, model: str, facts: Facts, offline: bool) -> str:
-        url = self._request.url
+        url = self.request.url
         base = url.path.removesuffix(self._dialect.route)
         return endpoint_identity(f"{url.scheme}://{url.netloc.decode()}{base}", model)
 
-    def submit(self, request: object, context: Context) -> Events:
-        response, hides_usage = self._forward()
-        self._upstream = response
-        # One that an async client has read is closed already, and has no sync `close`.
-        with nullcontext() if response.is_closed else closing(response):
-            if self._streams and is_stream(response):
-                yield Delta(raw=b"")
-                whole = yield from self._pass_on(response.iter_bytes(), hides_usage)
-                reply = self._reply(lambda: whole)
-            else:
-                content = response.read()
-                if response.status_code != 200:
-                    raise _NotAReply(f"the provider answered with status {response.status_code}")
-                reply = self._reply(lambda: orjson.loads(content))
-        yield finished(reply)
+    def asking_for_usage(self) -> httpx2.Request | None:
+        """The request to try first, if it is a stream that would count no tokens.
 
-    def _reply(self, whole: Callable[[], Json]) -> Reply:
+        The record and a later plain hit need them. A signed request cannot be changed.
+        """
+        request, body = self.request, self._body
+        if not self.streams or not self._dialect.usage_is_optional or chat.wants_usage(body):
+            return None
+        given = body.get("stream_options") or {}
+        if not isinstance(given, dict) or "x-amz-date" in request.headers:
+            return None
+        content = orjson.dumps({**body, "stream_options": {**given, "include_usage": True}})
+        asking = httpx2.Request(
+            "POST",
+            request.url,
+            headers=request.headers,
+            stream=httpx2.ByteStream(content),
+            extensions=request.extensions,
+        )
+        asking.headers["content-length"] = str(len(asking.read()))
+        return asking
+
+    def tap(self, response: httpx2.Response, hides_usage: bool) -> Tap | None:
+        """None for a response that is to be read whole."""
+        return Tap(self._dialect, hides_usage) if self.streams and is_stream(response) else None
+
+    def conclude(self, outcome: httpx2.Response | Tap | None) -> Finished:
+        """From a response that has been read, or a stream that is over."""
         try:
-            reply = self._dialect.reply(whole())
+            if isinstance(outcome, Tap) and outcome.is_whole:
+                reply = self._dialect.reply(outcome.assembler.response)
+            elif isinstance(outcome, httpx2.Response) and outcome.status_code == 200:
+                reply = self._dialect.reply(orjson.loads(outcome.content))
+            else:
+                raise _NotAReply("the provider failed, or its stream broke off")
             reply.to_json()
         except MALFORMED as error:
             raise _NotAReply(f"the provider's response is no finished reply: {error!r}") from None
-        return reply
+        return finished(reply)
 
-    def _forward(self) -> tuple[httpx2.Response, bool]:
-        """Asks a stream for its usage, which the record and a later plain hit need."""
-        request, body = self._request, self._body
-        lacks_usage = (
-            self._streams and self._dialect.usage_is_optional and not chat.wants_usage(body)
-        )
-        given = body.get("stream_options") or {}
-        if lacks_usage and isinstance(given, dict) and "x-amz-date" not in request.headers:
-            content = orjson.dumps({**body, "stream_options": {**given, "include_usage": True}})
-            asking = httpx2.Request(
-                "POST",
-                request.url,
-                headers=request.headers,
-                stream=httpx2.ByteStream(content),
-                extensions=request.extensions,
-            )
-            asking.headers["content-length"] = str(len(asking.read()))
-            response = self._send(asking)
-            if response.status_code not in (400, 422) or b"stream_options" not in response.read():
-                return response, True
-        return self._send(request), False
 
-    def _pass_on(self, chunks: Iterator[bytes], hides_usage: bool) -> Generator[Delta, None, Json]:
-        assembler, is_sound = self._dialect.assembler(), True
-        for events in split_events(chunks):
-            passed = []
-            for raw, data in events:
-                try:
-                    if is_sound and data and not assembler.has_ended:
-                        assembler.push(data.decode())
-                        raw = b"" if hides_usage and _is_usage_alone(data) else raw
-                except (StreamError, *MALFORMED):
-                    is_sound = False
-                passed.append(raw)
-            if is_sound and assembler.has_ended:
-                self.tail = b"".join(passed)
-                with suppress(httpx2.TransportError):
-                    for _ in chunks:  # to the very end, so that the connection can be kept
-                        pass
-                return assembler.response
-            yield Delta(raw=b"".join(passed))
-        raise _NotAReply("the provider's stream failed, or broke off before its end")
+class Tap:
+    """Assembles a stream's reply while its bytes go by."""
+
+    def __init__(self, dialect: Dialect, hides_usage: bool) -> None:
+        self.assembler, self._splitter = dialect.assembler(), EventSplitter()
+        self._hides_usage, self._is_sound = hides_usage, True
+        self.tail = b""
+        """The last events, held until the reply is stored: an SDK hangs up on them."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self._is_sound and self.assembler.has_ended
+
+    def feed(self, chunk: bytes) -> bytes:
+        """What may be passed on now. An empty chunk is the end."""
+        passed = []
+        for raw, data in self._splitter.feed(chunk):
+            try:
+                if self._is_sound and data and not self.assembler.has_ended:
+                    self.assembler.push(data.decode())
+                    raw = b"" if self._hides_usage and _is_usage_alone(data) else raw
+            except (StreamError, *MALFORMED):
+                self._is_sound = False
+            passed.append(raw)
+        if self.is_whole or not chunk:
+            self.tail += b"".join(passed)
+            return b""
+        return b"".join(passed)
+
+
+def refuses_usage(response: httpx2.Response) -> bool:
+    """Of a response that has been read, unless it is a stream."""
+    return response.status_code in (400, 422) and b"stream_options" in response.content
+
+
+def passed_on(
+    upstream: httpx2.Response,
+    body: httpx2.SyncByteStream | httpx2.AsyncByteStream | None,
+    reply: Reply | None,
+) -> httpx2.Response:
+    """The provider's response, with its own content unless `body` streams it."""
+    ours = step_headers(reply.step) if reply else reuse_headers("backend", None) if body else []
+    stream = body or httpx2.ByteStream(upstream.content)
+    return httpx2.Response(upstream.status_code, headers=_unframed(upstream) + ours, stream=stream)
 
 
 def _is_usage_alone(data: bytes) -> bool:

@@ -287,6 +287,23 @@ def test_identical_calls_wait_for_one_and_outlive_its_cancelling(api, session, p
     assert len(provider.seen) == 2
 
 
+def test_a_slow_async_stream_keeps_its_claim_and_an_unread_one_does_not(session, provider):
+    api, hold = Api("chat", provider), threading.Event()
+    provider.script = [Turn(hold=hold, hold_after=1)]
+
+    async def ask():
+        client = session.wrap(api.client(is_async=True))
+        both = asyncio.gather(api.astream(client), api.astream(client))
+        await asyncio.to_thread(until, lambda: provider.seen)
+        async with await api.ask(client, stream=True, model="other"):
+            assert api.text(await api.ask(client, model="other")) == "reply 3"
+        await asyncio.sleep(0.3)
+        hold.set()
+        return [api.text(result) for result in await both]
+
+    assert asyncio.run(ask()) == ["reply 1"] * 2 and len(provider.seen) == 3
+
+
 def test_threads_that_ask_the_same_make_one_call(api, client, provider):
     provider.script = [Turn(hold=(hold := threading.Event()))]
     with ThreadPoolExecutor(16) as pool:
