@@ -175,11 +175,13 @@ class Calibrations(ForkSafe):
             return calibration
 
     def is_check_due(self, scope: bytes, text: str) -> bool:
-        """Counts a servable request. The count starts anywhere, or short runs would check none."""
+        """Counts a servable request. The count starts anywhere, or short runs would check none,
+        and its gaps vary, or traffic that repeats in a cycle could slip between them."""
+        drawn = int.from_bytes(digest(text)[:4])
         with self.lock:
-            left = self._until_check.get(scope, digest(text)[0] % CHECK_EVERY)
+            left = self._until_check.get(scope, drawn % CHECK_EVERY)
             if scope in self._scopes:
-                self._until_check[scope] = (left - 1) % CHECK_EVERY
+                self._until_check[scope] = (left or CHECK_EVERY - 5 + drawn % 11) - 1
         return left == 0 and not self._rows.store.readonly  # unstored, it would teach nothing
 
     def clear(self) -> None:
