@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -142,7 +141,7 @@ class _Run:
                 query = prompts.as_text(self._resolve(node.query))
                 recall = partial(self._host.recall, query, node.k)
                 found = yield Work(
-                    partial(journalled, self._host, self._run_id, node, query, recall)
+                    lambda _: journalled(self._host, self._run_id, node, query, recall)
                 )
                 self._sources[node] |= {bytes.fromhex(memory.key) for memory in found}
                 return found
@@ -155,27 +154,27 @@ class _Run:
 
     def _llm(self, node: Llm) -> Work:
         messages = prompts.messages_of(node, self._values.__getitem__)
-        options, dispatched = self._resolve(node.options), threading.Event()
+        options = self._resolve(node.options)
 
         def forecast() -> list[Outline]:
             # Its own template comes first: later runs will share the fixed text.
             return [*self._outlines([node], {}), *self._forecast()]
 
-        def call() -> Any:
+        def call(on_dispatch: Callable[[], object]) -> Any:
             self._coming.pop(node, None)
             frame, sources = prompts.frame_of(node, self._values.__getitem__), self._sources[node]
-            work = LlmWork(node.name, messages, options, frame, sources, forecast, dispatched.set)
+            work = LlmWork(node.name, messages, options, frame, sources, forecast, on_dispatch)
             asked = (messages, {name: value for name, value in options.items() if name != "accept"})
             return journalled(self._host, self._run_id, node, asked, partial(self._host.call, work))
 
-        return Work(call, dispatched)
+        return Work(call, is_in_order=True)
 
     def _tool(self, node: Tool) -> Work:
         run = partial(run_tool, self._host, node, self._resolve(node.arguments))
         # A constant list or object may be what the tool acts on, and would differ on a rerun.
         constants = [a for a in node.arguments if isinstance(a, str | int | float | bytes)]
         inputs = (constants, [self._values[source] for source in node.needs()])
-        return Work(partial(journalled, self._host, self._run_id, node, inputs, run))
+        return Work(lambda _: journalled(self._host, self._run_id, node, inputs, run))
 
     def _build(self, node: Node, label: object, build: Callable[..., Any], *values: Any) -> Any:
         origin = digest(node.origin, fingerprint(values, lenient=True)) if self._run_id else b""

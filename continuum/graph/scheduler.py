@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import queue
-import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator
@@ -31,9 +30,9 @@ class Need(NamedTuple):
 class Work(NamedTuple):
     """Resume with the result of this, run on another thread."""
 
-    run: Callable[[], Any]
-    dispatched: threading.Event | None = None
-    """If given, no later work starts until it is set."""
+    run: Callable[[Callable[[], object]], Any]
+    """It is given a function to call once it has its place in a backend's line."""
+    is_in_order: bool = False
 
 
 Evaluation = Generator[Need | Work, Any, Any]
@@ -49,6 +48,9 @@ class _Task:
     started_at: float = 0.0
 
 
+_Outcome = tuple[_Task, Any, BaseException | None]
+
+
 class Scheduler:
     """All bookkeeping happens on the thread that calls `run`."""
 
@@ -60,11 +62,10 @@ class Scheduler:
         self._evaluate, self._host, self._on_idle = evaluate, host, on_idle
         self._tasks: dict[Node, _Task] = {}
         self._waiters: defaultdict[Node, list[_Task]] = defaultdict(list)
-        self._ready: deque[tuple[_Task, Any, BaseException | None]] = deque()
-        self._work: deque[tuple[_Task, Work]] = deque()
-        self._results: queue.SimpleQueue[tuple[_Task, Any, BaseException | None]] = (
-            queue.SimpleQueue()
-        )
+        self._ready: deque[_Outcome] = deque()
+        self._work: dict[bool, deque[tuple[_Task, Work]]] = {False: deque(), True: deque()}
+        self._news: queue.SimpleQueue[_Task | _Outcome] = queue.SimpleQueue()
+        self._taking_place: _Task | None = None
         self._num_running = 0
 
     def run(self, outputs: list[Node]) -> None:
@@ -78,12 +79,14 @@ class Scheduler:
                     self._advance(*self._ready.popleft())
                 failure = next((self.errors[node] for node in outputs if node in self.errors), None)
                 self._host.cancellation.check()
-                if self._work and not failure and self._num_running < MAX_PARALLEL:
-                    self._dispatch(pool, *self._work.popleft())
+                if not self._news.empty():
+                    self._hear(self._news.get())
+                elif not failure and (work := self._next_work()):
+                    self._dispatch(pool, *work)
                 elif self._num_running:
-                    self._on_idle()
-                    self._ready.append(self._results.get())
-                    self._num_running -= 1
+                    if self._taking_place is None:
+                        self._on_idle()
+                    self._hear(self._news.get())
                 else:
                     break
         except BaseException:
@@ -122,7 +125,7 @@ class Scheduler:
             self._end(task, None, self.errors[task.node])
         else:
             if isinstance(step, Work):
-                self._work.append((task, step))
+                self._work[step.is_in_order].append((task, step))
             else:
                 self._wait(task, step)
 
@@ -161,23 +164,35 @@ class Scheduler:
                     waiter.missing.clear()
                     self._ready.append((waiter, None, error if is_fatal else None))
 
+    def _next_work(self) -> tuple[_Task, Work] | None:
+        """Only work that is in order waits for the last such to take its place."""
+        if self._num_running < MAX_PARALLEL:
+            if self._work[False]:
+                return self._work[False].popleft()
+            if self._work[True] and self._taking_place is None:
+                return self._work[True].popleft()
+        return None
+
     def _dispatch(self, pool: ThreadPoolExecutor, task: _Task, work: Work) -> None:
         def run() -> None:
             task.started_at = time.time()
             try:
-                self._results.put((task, work.run(), None))
+                self._news.put((task, work.run(lambda: self._news.put(task)), None))
             except BaseException as error:
-                self._results.put((task, None, self.blame(task.node, error)))
-            finally:
-                if work.dispatched:
-                    work.dispatched.set()
+                self._news.put((task, None, self.blame(task.node, error)))
 
         self._num_running += 1
+        if work.is_in_order:
+            self._taking_place = task
         pool.submit(contextvars.copy_context().run, run)
-        if work.dispatched:
-            work.dispatched.wait()
-        while not self._results.empty():  # a failure must be seen before more work starts
-            self._ready.append(self._results.get())
+
+    def _hear(self, news: _Task | _Outcome) -> None:
+        """A task by itself has taken its place. With an outcome, it has ended."""
+        task = news if isinstance(news, _Task) else news[0]
+        if self._taking_place is task:
+            self._taking_place = None
+        if not isinstance(news, _Task):
+            self._ready.append(news)
             self._num_running -= 1
 
     def _cycle(self) -> InvalidRequest | None:

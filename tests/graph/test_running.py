@@ -210,3 +210,23 @@ def test_a_bad_graph_is_refused_with_its_cause(session, echo, build, inputs, cau
         attempt()
     assert not echo.calls
     assert session.chat(user("still"), model=ECHO).text == "<still>"
+
+
+def test_calls_reach_the_backend_in_the_graphs_order_without_holding_tools_back(session, echo):
+    g, tool_has_run = Graph(), threading.Event()
+    session.chat(user("0"), model=ECHO)
+    # A predicate on a hit runs before its call has taken a place in line.
+    g.output(g.llm("slow", "0", model=ECHO, accept=lambda _: tool_has_run.wait(20)))
+    g.output(
+        *(g.llm(f"n{n}", str(n), model=ECHO) for n in range(1, 6)), g.tool("t", tool_has_run.set)
+    )
+    *replies, _ = session.run(g)
+    assert replies[0].step.memo_hit
+    assert [step.node_name for step in session.metrics().steps[1:]] == [
+        "slow",
+        "n1",
+        "n2",
+        "n3",
+        "n4",
+        "n5",
+    ]
