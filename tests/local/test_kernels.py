@@ -1,6 +1,5 @@
 """The C kernels against the reference, at ragged shapes, on memory full of NaN."""
 
-import platform
 import shutil
 import subprocess
 
@@ -183,31 +182,41 @@ def test_a_bad_shape_or_index_is_refused_before_any_kernel_runs(call):
         call()
 
 
-def checksums(tmp_path, compiler, *flags, runner=()):
-    sources = ROOT / "backends/local/kernels/csrc"
-    files = [
-        ROOT / "tests/local/checksums.c",
-        *(f for f in sources.glob("*.c") if f.stem != "module"),
+SOURCES, HERE = ROOT / "backends/local/kernels/csrc", ROOT / "tests/local"
+
+
+def checksums(folder, compiler, *inputs, runner=()):
+    shared = [HERE / "checksums.c", SOURCES / "pack.c", SOURCES / "threads.c"]
+    options = [
+        "-O1",
+        "-ffp-contract=off",
+        f"-I{SOURCES}",
+        "-o",
+        folder / "sums",
+        "-lm",
+        "-lpthread",
     ]
-    options = ["-O2", "-ffp-contract=off", f"-I{sources}", *flags]
-    subprocess.run(
-        [compiler, *options, *files, "-o", tmp_path / "sums", "-lm", "-lpthread"], check=True
-    )
-    printed = subprocess.run(
-        [*runner, tmp_path / "sums"], check=True, capture_output=True, text=True
-    )
+    subprocess.run([compiler, *shared, *inputs, *options], check=True)
+    printed = subprocess.run([*runner, folder / "sums"], check=True, capture_output=True, text=True)
     return dict(line.split() for line in printed.stdout.splitlines())
 
 
-def test_neon_under_emulation_gives_the_bits_of_avx(tmp_path):
-    tools = ("gcc", "aarch64-linux-gnu-gcc", "qemu-aarch64")
-    if (
-        platform.machine() != "x86_64"
-        or "avx2" not in instruction_sets()
-        or not all(map(shutil.which, tools))
-    ):
-        pytest.skip(f"it needs AVX2 and {', '.join(tools)}")
-    native = checksums(tmp_path, "gcc")
-    emulated = checksums(tmp_path, "aarch64-linux-gnu-gcc", "-static", runner=["qemu-aarch64"])
-    assert emulated["neon"] == native["avx2"] == native.get("avx512", native["avx2"])
-    assert native["portable"] != native["avx2"]  # it has no fused multiply-add
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    if "avx2" not in instruction_sets() or not shutil.which("gcc"):
+        pytest.skip("it needs AVX2 and gcc")
+    return checksums(tmp_path_factory.mktemp("native"), "gcc", *SOURCES.glob("isa_*.c"))
+
+
+def test_neon_under_emulation_gives_the_bits_of_avx2(native, tmp_path):
+    if not all(map(shutil.which, tools := ("aarch64-linux-gnu-gcc", "qemu-aarch64"))):
+        pytest.skip(f"it needs {' and '.join(tools)}")
+    emulated = checksums(
+        tmp_path, tools[0], SOURCES / "isa_baseline.c", "-static", runner=tools[1:]
+    )
+    assert emulated["neon"] == native["avx2"] != native["portable"]  # which cannot fuse
+
+
+def test_avx512_gives_the_bits_of_avx2(native, tmp_path):
+    plain = checksums(tmp_path, "gcc", HERE / "plain_avx512.c", "-mavx2", "-mfma", "-mf16c", "-w")
+    assert plain["avx512"] == native["avx2"] == native.get("avx512", native["avx2"])
