@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 
 from continuum.calls import Reply, Request, usage_of
 from continuum.errors import BackendError, ContinuumError, InvalidRequest, describe
@@ -23,7 +24,7 @@ class FunctionBackend(Backend):
         self._fn, self.version = fn, version
 
     def identify(self, model: str, facts: Facts, offline: bool) -> str:
-        return digest("function", str(self.version), model).hex()
+        return _identity(str(self.version), model)
 
     def submit(self, request: Request, context: Context) -> Events:
         prompt_words = _count_words(request)
@@ -43,6 +44,11 @@ class FunctionBackend(Backend):
         if reply.usage:
             counted = {name: counted[name] for name in ("prompt_tokens", "completion_tokens")}
         yield Finished(replace(reply, text=text, usage={**counted, **reply.usage}))
+
+
+@lru_cache(maxsize=256)
+def _identity(version: str, model: str) -> str:
+    return digest("function", version, model).hex()
 
 
 def _count_words(request: Request) -> int:

@@ -15,8 +15,7 @@ import diskcache
 from benchmarks.timing import medians, seconds
 from continuum import BackendRegistry, Session
 from continuum.backends import FunctionBackend
-from continuum.keys import digest
-from continuum.stored import StoredReply
+from continuum.stored import StoredReply, reply_key
 
 ANSWER = "A reply of some length. " * 8
 
@@ -57,7 +56,7 @@ def fill(path: Path, start: int, end: int) -> None:
     def copies(entry: StoredReply) -> Iterator[StoredReply]:
         for number in range(start, end):
             request = entry.request.replace(b"Question -1", b"Question %d" % number)
-            yield entry._replace(key=digest(entry.model, "", "", request), request=request)
+            yield entry._replace(key=reply_key(entry.model, "", None, request), request=request)
 
     with open_session(path) as session:
         key, memo = bytes.fromhex(session.chat(question(-1)).step.key), session.memo_table()

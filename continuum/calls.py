@@ -176,13 +176,18 @@ class ReuseStepRecord(_Explainable):
         ]
         return values
 
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> ReuseStepRecord:
-        lookups = tuple(
-            TierLookup(Tier(lookup["tier"]), Reason(lookup["reason"]), lookup["detail"])
-            for lookup in values["lookups"]
+
+def dump_steps(steps: list[ReuseStepRecord]) -> bytes:
+    return orjson.dumps(steps, default=list)
+
+
+def load_steps(data: bytes | str) -> list[ReuseStepRecord]:
+    steps = [ReuseStepRecord(**values) for values in orjson.loads(data)]
+    for step in steps:
+        step.lookups = tuple(
+            TierLookup(Tier(t), Reason(r), detail) for t, r, detail in step.lookups
         )
-        return cls(**{**values, "lookups": lookups})
+    return steps
 
 
 _STEP_FIELDS = tuple(f.name for f in fields(ReuseStepRecord))

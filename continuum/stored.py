@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+from hashlib import sha256
 from typing import NamedTuple
 
 import orjson
 
 from continuum.calls import ReuseStepRecord
+from continuum.keys import digest
 
 ENTRY_OVERHEAD_BYTES = 400
 OUTPUT_TOKEN_COST = 8
 """Roughly how many prompt tokens cost as much to compute as one generated token."""
+
+
+def reply_key(identity: str, namespace: str, draw: str | None, request: bytes) -> bytes:
+    return sha256(_owner_key(identity, namespace, draw) + request).digest()
+
+
+@lru_cache(maxsize=1024)
+def _owner_key(identity: str, namespace: str, draw: str | None) -> bytes:
+    return digest(identity, namespace) if draw is None else digest(identity, namespace, draw)
 
 
 class StoredReply(NamedTuple):

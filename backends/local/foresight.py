@@ -49,11 +49,10 @@ class Foresight:
                 del self._runs[key]
 
     def _fetch(self, context: Context, tokens: list[int]) -> None:
-        """Only into free memory: a node that may never run must not push anything out."""
+        """Not where memory is so tight that it would push out what runs first."""
         assert context.layers
         cache, prompt = self._cache, [*tokens, *CONTINUED]
-        needed = cache.bytes_for(len(prompt), num_checkpoints=1)
-        if cache.budget.used_bytes + needed <= cache.budget.max_bytes:
+        if cache.has_ample_room(4 * len(prompt), num_checkpoints=4):
             _, stored = context.layers.probe(cache.spec, context.namespace, prompt)
             if stored > cache.probe(context.namespace, prompt)[1]:
                 prefetch(context.layers, cache, context.namespace, tokens[:stored])

@@ -22,7 +22,7 @@ from continuum.protocols import UNKNOWN
 
 MIN_PARAGRAPH_TOKENS = 64
 """A user message's last paragraph earns a checkpoint if at least this much comes before it."""
-_NUM_REMEMBERED = 64
+_REMEMBERED_PROMPTS, _REMEMBERED_TOKENS = 64, 2**18
 
 
 class Encoded(NamedTuple):
@@ -94,7 +94,9 @@ class Prompts:
             encoded = Encoded(tokens.ids, text, [end for _, end in tokens.offsets])
         with self._guard.lock:
             self._recent[key] = self._recent.pop(key, encoded)
-            if len(self._recent) > _NUM_REMEMBERED:
+            while len(self._recent) > _REMEMBERED_PROMPTS or (
+                sum(len(each.ids) for each in self._recent.values()) > _REMEMBERED_TOKENS
+            ):
                 self._recent.popitem(last=False)
         return encoded
 

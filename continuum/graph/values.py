@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from continuum.calls import Reply, ReuseStepRecord
+from continuum.calls import Reply, dump_steps, load_steps
 
 
 class Unstorable(Exception):
@@ -75,7 +75,7 @@ def _encode(value: Any) -> Any:
     if kind in _AS_TEXT:
         return [kind.__name__, _AS_TEXT[kind][0](value)]
     if kind is Reply:
-        return ["Reply", value.to_json().decode(), value.step.to_dict()]
+        return ["Reply", value.to_json().decode(), dump_steps([value.step]).decode()]
     numpy = sys.modules.get("numpy")
     if (
         numpy
@@ -97,7 +97,7 @@ def _decode(encoded: Any) -> Any:
             return {_decode(key): _decode(item) for key, item in pairs}
         case ["Reply", payload, step]:
             reply = Reply.from_json(payload)
-            reply.step = ReuseStepRecord.from_dict(step)
+            [reply.step] = load_steps(step)
             return reply
         case ["ndarray", dtype, shape, data]:
             import numpy

@@ -19,8 +19,8 @@ MAX_STEPS = 4096
 class CacheTierStats:
     tier: str
     entries: int
-    capacity: int | None
-    """In entries; None where only bytes limit the tier."""
+    capacity: int
+    """In entries. Where only bytes limit a tier, as many of the smallest as they would admit."""
     bytes: int
 
     def row(self) -> tuple[str, str]:

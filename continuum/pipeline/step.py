@@ -11,14 +11,13 @@ from dataclasses import replace
 from continuum.calls import Delta, Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, Rejected, describe
-from continuum.keys import digest
 from continuum.pipeline.call import Call
 from continuum.pipeline.lookups import cache_miss, state_lookups
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.similar import Similar
 from continuum.policy import ReusePolicy, ReusePolicyKind
 from continuum.protocols import Backend, Context, Finished, Probe
-from continuum.stored import LoggedStep, StoredReply
+from continuum.stored import LoggedStep, StoredReply, reply_key
 from continuum.tiers.inflight import Claim
 from continuum.tiers.question import Outcome
 
@@ -92,10 +91,8 @@ class Step:
             raise
 
     def _make_key(self, identity: str = "") -> bytes:
-        draw = "" if self._draw is None else f"draw {self._draw}"
-        return digest(
-            identity or self._context.identity, self._call.namespace, draw, self._call.body
-        )
+        identity = identity or self._context.identity
+        return reply_key(identity, self._call.namespace, self._draw, self._call.body)
 
     def _serve(self, is_stored: bool, streams: bool) -> Steps:
         is_never = self._runtime.policy.kind is ReusePolicyKind.NEVER
@@ -180,7 +177,7 @@ class Step:
         if self._backend and prompt:
             state = self._backend.probe(self._call.model.partition(":")[2], prompt, self._context)
         step = self._new_record(reply, state, None)
-        step.served_by, step.tokens_saved = tier.value, step.total_tokens
+        step.served_by, step.tokens_saved = str(tier), step.total_tokens
         step.seconds_saved = max(0.0, entry.seconds - step.seconds)
         return self._file(reply)
 
@@ -279,7 +276,7 @@ class Step:
             runtime.memory_graph.link(self._key, call.sources, call.namespace, identity)
         keeps_text = self._mode != "off" and not reply.step.memo_hit
         runtime.record(LoggedStep(reply.step, identity, call.body if keeps_text else b""))
-        if runtime.hears("on_reply"):
+        if runtime.observer and runtime.hears("on_reply"):
             runtime.tell_observer("on_reply", call.request(self._draw), reply)
         return reply
 

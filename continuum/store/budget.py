@@ -54,6 +54,7 @@ _SHARES = {
 }
 """What these may take of a full store before anything else has to go."""
 _TIERS = {replies: "memo", questions: "semantic", memories: "memory_graph"}
+_EXPIRING = (replies, questions, memories)
 _BATCH = 256
 
 
@@ -150,6 +151,10 @@ class Trim:
     def _excess(self) -> int:
         return file_bytes(self.connection) + self._segment_bytes - self._limit
 
+    def is_due(self) -> bool:
+        expiring = (select(t.c.id).where(t.c.expires_at <= self.now).limit(1) for t in _EXPIRING)
+        return self._excess() > 0 or any(self.connection.scalar(query) for query in expiring)
+
     def make_room(self, size_bytes: int, spare: Collection[str]) -> bool:
         """Evicts tensors, but not those of `spare`, for new ones; or nothing, if in vain."""
         needed = select(func.sum(segments.c.size_bytes)).where(segments.c.name.in_(spare))
@@ -179,7 +184,7 @@ class Trim:
                     pass
 
     def _expire(self) -> None:
-        for table in (replies, questions, memories):
+        for table in _EXPIRING:
             query = select(table.c.id, table.c.key).where(table.c.expires_at <= self.now)
             while rows := self.connection.execute(query.limit(_BATCH)).all():
                 self._delete(table, rows, Reason.EXPIRED)

@@ -37,7 +37,6 @@ class Channel(ForkSafe):
         self._connection: Connection | None = None
         self._driver: sqlite3.Connection | None = None
         self._frozen_as: tuple[int, ...] | None = None
-        self._num_connects = 0
         self._closed = False
 
     def _resting_state(self) -> tuple[int, ...] | None:
@@ -67,7 +66,6 @@ class Channel(ForkSafe):
             driver.close()
             raise
         self._driver = driver
-        self._num_connects += 1
         return driver
 
     def _open(self) -> Connection:
@@ -107,13 +105,6 @@ class Channel(ForkSafe):
             self._open()
             assert self._driver
             yield self._driver
-
-    def version(self) -> tuple[int, int]:
-        """Changes whenever another connection has committed. Every memo hit asks this."""
-        with self.lock:
-            self._open()
-            assert self._driver
-            return self._num_connects, self._driver.execute("PRAGMA data_version").fetchall()[0][0]
 
     def disconnect(self) -> None:
         with self.lock:

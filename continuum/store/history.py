@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from operator import methodcaller
+from functools import partial
 from typing import Any
 
 import orjson
-from sqlalchemy import Connection, RowMapping, Table, insert, select
+from sqlalchemy import Connection, RowMapping, Table, func, insert, select
 
-from continuum.calls import ReuseStepRecord
+from continuum.calls import ReuseStepRecord, dump_steps, load_steps
 from continuum.concurrency import ForkSafe
 from continuum.store import budget
 from continuum.store.schema import evictions, runs, sealed, steps
@@ -22,6 +22,7 @@ DELAY_SECONDS = 0.5
 MAX_PENDING = 50_000
 MAX_PENDING_BYTES = 32 << 20
 """Past these, steps and their requests' text are left out rather than make a call wait."""
+_RECORD_BYTES = 600
 
 
 class History(ForkSafe):
@@ -29,6 +30,8 @@ class History(ForkSafe):
         """`memory_evictions` is a live count by tier, whose growth is recorded."""
         super().__init__()
         self._store = store
+        self._piece_bytes = min(store.disk_bytes // 64, 1 << 20)
+        """The most to write at once, so that a small store can make room in between."""
         self._evictions = {} if memory_evictions is None else memory_evictions
         self.after_fork()
 
@@ -42,27 +45,23 @@ class History(ForkSafe):
 
     def add(self, logged: LoggedStep) -> None:
         with self.lock:
-            if self._has_room():
-                self._pending_bytes += len(logged.request)
-                fits = (
-                    self._pending_bytes < MAX_PENDING_BYTES
-                    and len(logged.request) < self._store.disk_bytes // 64
-                )
-                self._steps.append(logged if fits else logged._replace(request=b""))
+            if size_bytes := len(logged.request):
+                self._pending_bytes += size_bytes
+                if self._pending_bytes > MAX_PENDING_BYTES or size_bytes > self._piece_bytes:
+                    logged = logged._replace(request=b"")
+            self._queue(self._steps, logged)
 
     def add_run(self, run: dict[str, Any]) -> None:
         with self.lock:
-            if self._has_room():
-                self._runs.append(run)
+            self._queue(self._runs, run)
 
-    def _has_room(self) -> bool:
-        if self._store.readonly:
-            return False
-        if self._timer is None:
-            self._timer = threading.Timer(DELAY_SECONDS, self.flush)
-            self._timer.name, self._timer.daemon = "continuum-history", False
-            self._timer.start()
-        return len(self._steps) + len(self._runs) < MAX_PENDING
+    def _queue(self, pending: list[Any], item: object) -> None:
+        if len(pending) < MAX_PENDING and not self._store.readonly:
+            pending.append(item)
+            if self._timer is None:
+                self._timer = threading.Timer(DELAY_SECONDS, self.flush)
+                self._timer.name, self._timer.daemon = "continuum-history", False
+                self._timer.start()
 
     def flush(self) -> None:
         with self._flushing:
@@ -72,20 +71,31 @@ class History(ForkSafe):
                 if self._timer:
                     self._timer.cancel()
                 self._timer = None
-            self._insert(steps, map(_step_row, new_steps))
+            self._insert(steps, self._step_rows(new_steps))
             self._insert(runs, map(_run_row, new_runs))
             if new_steps or new_runs:
                 self._store.write(self._save_counts)
 
+    def _step_rows(self, pending: list[LoggedStep]) -> Iterator[dict[str, Any]]:
+        """Memo hits share rows: a row of its own would cost more than the hit did."""
+        hits = defaultdict[tuple[str, str], list[ReuseStepRecord]](list)
+        for step, model, request in pending:
+            if step.served_by == "memo":
+                hits[step.namespace, model].append(step)
+            else:
+                yield _step_row([step], model, step.id, bytes.fromhex(step.key), request)
+        size = max(1, min(256, self._piece_bytes // _RECORD_BYTES))
+        for (_, model), records in hits.items():
+            for first in range(0, len(records), size):
+                yield _step_row(records[first : first + size], model, "", b"", b"")
+
     def _insert(self, table: Table, rows: Iterator[dict[str, Any]]) -> None:
-        """In pieces, between which a small store can make room."""
-        most_bytes = min(self._store.disk_bytes // 64, 1 << 20)
         for first in rows:
             piece, size_bytes = [first], first["size_bytes"]
-            while size_bytes < most_bytes and (row := next(rows, None)):
+            while size_bytes < self._piece_bytes and (row := next(rows, None)):
                 piece.append(row)
                 size_bytes += row["size_bytes"]
-            self._store.write(methodcaller("execute", insert(table), piece), size_bytes)
+            self._store.write(partial(_append, table, piece), size_bytes)
 
     def _save_counts(self, connection: Connection) -> None:
         evicted = Counter(dict(self._evictions)) - self._recorded_evictions
@@ -95,8 +105,13 @@ class History(ForkSafe):
 
     def find(self, step_id: str) -> LoggedStep | None:
         self.flush()
-        rows = self._store.intact(steps, select(steps).where(steps.c.step_id == step_id))
-        return _logged(rows[0]) if rows else None
+        among_hits = func.instr(steps.c.records, b'"id":' + orjson.dumps(step_id)) > 0
+        for condition in (steps.c.step_id == step_id, (steps.c.step_id == "") & among_hits):
+            rows = self._store.intact(steps, select(steps).where(condition)) if step_id else []
+            for logged in (logged for row in rows for logged in _logged(row)):
+                if logged.step.id == step_id:
+                    return logged
+        return None
 
     def before(self, step: ReuseStepRecord, count: int) -> list[LoggedStep]:
         """The newest steps of its namespace that began before this one and kept their requests."""
@@ -105,21 +120,16 @@ class History(ForkSafe):
             steps.c.started_at < step.started_at,
             steps.c.request != b"",
         )
-        return list(
-            map(_logged, self._store.intact(steps, query.order_by(steps.c.id.desc()).limit(count)))
-        )
+        rows = self._store.intact(steps, query.order_by(steps.c.id.desc()).limit(count))
+        return [logged for row in rows for logged in _logged(row)]
 
     def steps(self, since: float = 0, until: float = 1e18) -> Iterator[ReuseStepRecord]:
-        return (
-            _logged(row).step
-            for row in self._store.scan(steps, steps.c.started_at.between(since, until))
-        )
+        records = (step for row in self._store.scan(steps) for step in load_steps(row["records"]))
+        return (step for step in records if since <= step.started_at <= until)
 
     def runs(self, since: float = 0, until: float = 1e18) -> Iterator[dict[str, Any]]:
-        return (
-            orjson.loads(row["record"])
-            for row in self._store.scan(runs, runs.c.started_at.between(since, until))
-        )
+        rows = self._store.scan(runs, runs.c.started_at.between(since, until))
+        return (orjson.loads(row["record"]) for row in rows)
 
     def evictions(self, since: float = 0, until: float = 1e18) -> Counter[str]:
         counts = Counter[str]()
@@ -128,24 +138,32 @@ class History(ForkSafe):
         return counts
 
 
-def _logged(row: RowMapping) -> LoggedStep:
-    return LoggedStep(
-        ReuseStepRecord.from_dict(orjson.loads(row["record"])), row["model"], row["request"]
-    )
+def _append(table: Table, rows: list[dict[str, Any]], connection: Connection) -> None:
+    newest = connection.scalar(select(func.max(table.c.id))) or 0
+    for row in rows:
+        newest = row["id"] = newest + row.get("num_steps", 1)
+    connection.execute(insert(table), rows)
 
 
-def _step_row(logged: LoggedStep) -> dict[str, Any]:
-    step, record = logged.step, orjson.dumps(logged.step.to_dict())
+def _logged(row: RowMapping) -> list[LoggedStep]:
+    return [LoggedStep(step, row["model"], row["request"]) for step in load_steps(row["records"])]
+
+
+def _step_row(
+    records: list[ReuseStepRecord], model: str, step_id: str, key: bytes, request: bytes
+) -> dict[str, Any]:
+    data = dump_steps(records)
     return sealed(
         steps,
-        step_id=step.id,
-        key=bytes.fromhex(step.key),
-        namespace=step.namespace,
-        model=logged.model,
-        started_at=float(step.started_at),
-        size_bytes=len(record) + len(logged.request) + 200,
-        record=record,
-        request=logged.request,
+        step_id=step_id,
+        key=key,
+        namespace=records[0].namespace,
+        model=model,
+        started_at=float(records[0].started_at),
+        num_steps=len(records),
+        size_bytes=len(data) + len(request) + 200,
+        records=data,
+        request=request,
     )
 
 

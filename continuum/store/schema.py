@@ -161,6 +161,8 @@ journal = Table(
     _column("value", LargeBinary),
 )
 
+# A row is one step with its request, or a batch of memo hits, which have no step_id, key or text.
+# Its id rises by its number of steps.
 steps = Table(
     "steps",
     metadata,
@@ -170,9 +172,10 @@ steps = Table(
     _column("namespace", Text),
     _column("model", Text),
     _column("started_at", Double),
+    _column("num_steps", Integer),
     _column("size_bytes", BigInteger),
     _checksum(),
-    _column("record", LargeBinary),
+    _column("records", LargeBinary),
     _column("request", LargeBinary),
 )
 

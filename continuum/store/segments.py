@@ -73,7 +73,7 @@ def layer_checksums(data: bytes, layer_bytes: int) -> bytes:
 
 class SegmentRows:
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.capacity = store, store.disk_bytes // _ROW_BYTES
 
     def find(self, spec: StateSpec, namespace: str, tokens: Sequence[int]) -> Found:
         keys, pages = spec.page_keys(namespace, tokens), list[RowMapping]()

@@ -6,7 +6,7 @@ import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -28,7 +28,7 @@ from continuum.scope import Scope
 from continuum.store import budget, opening, schema
 from continuum.store.blobs import Blobs, FolderBlobs, MemoryBlobs
 from continuum.store.connections import FAILURES, Channel, cause_of
-from continuum.store.notices import Notices
+from continuum.store.notices import Notices, map_stamp
 
 T = TypeVar("T")
 UNLIMITED = 2**62
@@ -70,7 +70,12 @@ class Store:
         else:
             self._reader = self.writer = Channel(None)
             opening.initialise(self.writer)
-        self.notices = Notices(self._reader)
+        stamp = (
+            map_stamp(FolderBlobs.beside(path).folder, readonly)
+            if path and not blobs
+            else bytearray(8)
+        )
+        self.notices = Notices(self._reader, stamp)
 
     @classmethod
     def open(
@@ -92,7 +97,12 @@ class Store:
                 readonly = True
         store = cls(path, disk_bytes, readonly=readonly, clock=clock)
         store.collect_orphans()
-        store.trim()
+        # Looking first, so that opening need not wait for another process's write.
+        with suppress(*FAILURES):
+            with store._reader.reading() as connection:
+                is_due = budget.Trim(connection, disk_bytes, clock()).is_due()
+            if is_due:
+                store.trim()
         return store
 
     # Reading
@@ -124,9 +134,10 @@ class Store:
     def totals(self, table: Table) -> tuple[int, int]:
         """Entries and bytes. The entries of segments are their pages and checkpoints."""
         counted = schema.states if table is schema.segments else table
-        count = select(func.count()).select_from(counted).correlate(None).scalar_subquery()
+        measure = func.sum(table.c.num_steps) if table is schema.steps else func.count()
+        count = select(measure).select_from(counted).correlate(None).scalar_subquery()
         rows = self.rows(select(count.label("count"), func.sum(table.c.size_bytes).label("bytes")))
-        return (rows[0]["count"], int(rows[0]["bytes"] or 0)) if rows else (0, 0)
+        return (rows[0]["count"] or 0, int(rows[0]["bytes"] or 0)) if rows else (0, 0)
 
     def size_bytes(self) -> int:
         """What its files take."""
@@ -144,12 +155,19 @@ class Store:
 
     # Writing
 
+    @contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        with self.writer.lock:
+            with self.writer.transaction() as connection:
+                yield connection
+            self.notices.announce()
+
     def write(self, change: Callable[[Connection], T], size_bytes: int = 0) -> T | None:
         """Commits a change of about this size. Returns None if that could not be done."""
         if self.readonly:
             return None
         try:
-            with self.writer.transaction() as connection:
+            with self._transaction() as connection:
                 result = change(connection)
         except FAILURES as error:
             self.report_failure(error)
@@ -233,7 +251,7 @@ class Store:
         if self.readonly:
             raise StoreError(f"{self.path} is open read-only, so nothing in it can be forgotten")
         try:
-            with self.writer.transaction() as connection:
+            with self._transaction() as connection:
                 names = select(schema.segments.c.name).where(covered(schema.segments))
                 dead_blobs = budget.drop_segments(connection, connection.scalars(names).all())
                 counts = {
@@ -244,7 +262,7 @@ class Store:
                 self.notices.post(connection, scope)
         except FAILURES as error:
             raise StoreError(f"nothing was forgotten in {self.path}: {cause_of(error)}") from error
-        self.notices.deliver(force=True)
+        self.notices.deliver()
         self.blobs.delete(dead_blobs)
         self.compact()
         return max(counts[schema.replies], counts[schema.questions])
@@ -259,6 +277,7 @@ class Store:
             connection.execute(insert(schema.notices), notice)
         with source.writer.driver() as new, self.writer.driver() as old:
             new.backup(old)
+            self.notices.announce(always=True)
 
     def close(self) -> None:
         if self._unchecked_bytes or self._uses:

@@ -126,7 +126,7 @@ class LayerKVCacheIndex:
     def stats(self) -> CacheTierStats:
         self.flush()
         count, size_bytes = self._rows.totals()
-        return CacheTierStats("layer_kv", count, None, size_bytes)
+        return CacheTierStats("layer_kv", count, self._rows.capacity, size_bytes)
 
 
 def prefetch(

@@ -12,7 +12,7 @@ from continuum.concurrency import ForkSafe
 from continuum.metrics.totals import CacheTierStats
 from continuum.scope import Scope
 from continuum.sizes import check_count, parse_size
-from continuum.stored import StoredReply
+from continuum.stored import ENTRY_OVERHEAD_BYTES, StoredReply
 
 if TYPE_CHECKING:
     from continuum.store.replies import ReplyRows
@@ -117,6 +117,9 @@ class MemoTable(ForkSafe):
 
     def stats(self) -> CacheTierStats:
         if self._rows is None:
-            return CacheTierStats("memo", len(self._entries), self.max_entries, self.held_bytes)
+            capacity = self.max_entries or self.memory_bytes // ENTRY_OVERHEAD_BYTES
+            return CacheTierStats("memo", len(self._entries), capacity, self.held_bytes)
         count, size_bytes = self._rows.totals()
-        return CacheTierStats("memo", count, None, size_bytes)
+        return CacheTierStats(
+            "memo", count, self._rows.store.disk_bytes // ENTRY_OVERHEAD_BYTES, size_bytes
+        )

@@ -86,3 +86,5 @@ def verify(path):
 if __name__ == "__main__":
     (folder := Path(__file__).parent / f"v{FORMAT_VERSION}").mkdir()
     write(folder / "sample.db")
+    for passing in (*folder.rglob("*.lock"), *folder.rglob("*.stamp")):
+        passing.unlink()

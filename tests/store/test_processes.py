@@ -75,7 +75,7 @@ def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backe
         warm = [session.generate(prompt, model=hybrid, **EXACT) for prompt in prompts]
     assert all(same_bits(r, cold(p, hybrid, **EXACT)) for r, p in zip(warm, prompts, strict=True))
     assert max(reply.step.prefix_hit_len for reply in warm) == 65
-    assert {path.suffix for path in Path(f"{db}.tensors").iterdir()} <= {".seg", ".lock"}
+    assert {path.suffix for path in Path(f"{db}.tensors").iterdir()} <= {".seg", ".lock", ".stamp"}
 
 
 @pytest.mark.filterwarnings("ignore::continuum.ContinuumWarning")
@@ -185,7 +185,10 @@ def test_a_forked_child_goes_on_with_the_session_after_its_parent_has_closed_it(
 
 
 @pytest.mark.parametrize("what", ["step", "namespace", "model"])
-def test_forgetting_reaches_the_memory_of_other_processes(hybrid, backends, tmp_path, what):
+def test_forgetting_reaches_the_memory_of_other_processes(
+    hybrid, backends, tmp_path, what, monkeypatch
+):
+    monkeypatch.setattr("continuum.store.notices.POLL_SECONDS", 1e9)  # at once, not by polling
     db, options = tmp_path / "a.db", {"model": hybrid, "max_tokens": 1, "logprobs": 9}
     with Session.open(db, backends=backends, namespace="a") as session:
         first = session.generate(tokens(40), **options)
