@@ -14,7 +14,7 @@ import orjson
 import typer
 from rich.text import Text
 
-from continuum import BackendError, Session
+from continuum import BackendError, BackendRegistry, Session
 from continuum.cli import support_agent
 from continuum.cli.console import JsonFlag, err, print_json, print_table, say
 
@@ -51,9 +51,14 @@ def demo(
     with ExitStack() as stack:
         store = store or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "demo.db"
         phases = []
-        with Session.open(store, semantic=True) as session:
+        with Session.open(
+            store, backends=(backends := BackendRegistry()), semantic=True
+        ) as session:
             for name in names:
-                with err.status("Running; a first run also downloads and loads the models"):
+                if name in ("cold", "new_process_similar"):
+                    with err.status("Loading the models, which a first run also downloads"):
+                        _load_models(backends, model)
+                with err.status("Running"):
                     phases.append(_run_phase(session, model, name))
                 _show(phases[-1], as_json)
         if not in_child:
@@ -72,7 +77,14 @@ def demo(
             f"{saved:,} of {total:,} prompt tokens ({saved / total:.0%}) were never computed.",
             "bold",
         )
-        say("The first run of each process includes loading the models.", "dim")
+        say("Times leave out loading the models, which stored replies do not need.", "dim")
+
+
+def _load_models(backends: BackendRegistry, model: str) -> None:
+    """Through a session that is thrown away, so that the demo's own starts cold."""
+    with Session.open(":memory:", backends=backends, semantic=True, model=model) as scratch:
+        for question in ("How do I start?", "How can I start?"):
+            scratch.chat([{"role": "user", "content": question}], max_tokens=1)
 
 
 def _run_phase(session: Session, model: str, name: str) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import time
-from collections import deque
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -108,7 +109,11 @@ def explain(
             for s in history.steps()
             if (s.node_name == step if step else s.served_by == "backend")
         )
-        if not (found := [logged.step] if logged else deque(like, maxlen=1)):
+        if not (
+            found := [logged.step]
+            if logged
+            else heapq.nlargest(1, like, key=attrgetter("started_at"))
+        ):
             raise InvalidRequest(
                 f"{store} has no step {step!r}" if step else f"{store} has no miss on record"
             )

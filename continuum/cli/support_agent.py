@@ -35,7 +35,7 @@ FIRST = {
 SECOND = {
     "order_id": "B-2210",
     "ticket": "My pedals still have not arrived and the tracking page never changes.",
-    "question": "How long will a refund take?",
+    "question": "How long does it take to get a refund?",
 }
 THIRD = {**FIRST, "ticket": "The wheel that I got is cracked. Can I have my money back?"}
 

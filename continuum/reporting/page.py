@@ -20,7 +20,7 @@ from continuum.store.store import Store
 
 MAX_RUNS, MAX_BARS, MAX_NODES, MAX_MISSES = 20, 60, 120, 10
 TIERS = ("backend", "prefix_kv", "gdn_state", "memo", "semantic")
-NODE_WIDTH, NODE_HEIGHT, COLUMN_GAP, ROW_GAP = 150, 40, 44, 12
+NODE_WIDTH, NODE_HEIGHT, COLUMN_GAP, ROW_GAP = 150, 40, 64, 14
 
 
 def render(store: Store, since: float, until: float, prices: Mapping[str, stats.Price]) -> str:
@@ -100,30 +100,42 @@ def _group(steps: list[ReuseStepRecord], graphs: dict[str, Any]) -> list[dict[st
 
 
 def _drawing(run: dict[str, Any]) -> dict[str, Any]:
-    """Places each node one column after the last that it needs. They come in order of ending."""
-    steps, placed, heights = (
-        {step.id: step for step in run["steps"]},
-        dict[str, Any](),
-        defaultdict[int, int](int),
-    )
-    for node in run["nodes"][:MAX_NODES]:
-        needs = [placed[name] for name in dict.fromkeys(node["needs"]) if name in placed]
-        column = max((other["column"] + 1 for other in needs), default=0)
-        step = steps.get(node["step"])
-        placed[node["name"] if run["is_graph"] else node["step"]] = node | {
-            "column": column,
-            "x": column * (NODE_WIDTH + COLUMN_GAP),
-            "y": heights[column],
-            "needs": needs,
-            "record": step,
-            "style": "failed" if node["error"] else step.tier if step else "plain",
-            "left": 100 * (node["started_at"] - run["started_at"]) / (run["seconds"] or 1),
-            "width": 100 * node["seconds"] / (run["seconds"] or 1),
-        }
-        heights[column] += NODE_HEIGHT + ROW_GAP
-    width = len(heights) * (NODE_WIDTH + COLUMN_GAP) - COLUMN_GAP
+    """Lays a run out in columns. A prompt node is drawn as the edges that pass through it."""
+    steps, is_graph = {step.id: step for step in run["steps"]}, run["is_graph"]
+    shown, through = list[dict[str, Any]](), dict[str, list[dict[str, Any]]]()
+    for node in run["nodes"]:  # in order of ending, so each comes after those that it needs
+        needs = list({id(n): n for name in node["needs"] for n in through.get(name, ())}.values())
+        if node["kind"] == "prompt" and not node["error"]:
+            through[node["name"]] = needs
+            continue
+        step, span = steps.get(node["step"]), run["seconds"] or 1
+        shown.append(
+            node
+            | {"needs": needs, "column": max((n["column"] + 1 for n in needs), default=0)}
+            | {
+                "record": step,
+                "style": "failed" if node["error"] else step.tier if step else "plain",
+            }
+            | {"left": 100 * (node["started_at"] - run["started_at"]) / span}
+            | {"width": 100 * node["seconds"] / span}
+        )
+        through[node["name"]] = shown[-1:] * is_graph
+    placed, first_use = shown[:MAX_NODES], dict[int, int]()
+    for node in reversed(placed):  # each moves up to its first user, which keeps edges short
+        node["column"] = first_use.get(id(node), node["column"] + 1) - 1
+        for source in node["needs"]:
+            first_use[id(source)] = min(first_use.get(id(source), node["column"]), node["column"])
+    heights = defaultdict[int, float](float)
+    for node in sorted(placed, key=lambda node: (node["column"], not node["needs"], node["name"])):
+        level = min((source["y"] for source in node["needs"]), default=0)
+        node["x"], node["y"] = (
+            node["column"] * (NODE_WIDTH + COLUMN_GAP),
+            max(level, heights[node["column"]]),
+        )
+        heights[node["column"]] = node["y"] + NODE_HEIGHT + ROW_GAP
     return {
-        "placed": list(placed.values()),
-        "width": max(1, width),
+        "placed": placed,
+        "num_nodes": len(shown),
+        "width": max((node["x"] + NODE_WIDTH for node in placed), default=1),
         "height": max(heights.values(), default=1),
     }

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from continuum.calls import Reason, ReuseStepRecord, Tier
 from continuum.errors import InvalidRequest
-from continuum.metrics.totals import CacheTierStats
 from continuum.store import schema
 from continuum.store.history import History
 from continuum.store.store import Store
@@ -109,8 +108,10 @@ def miss_reason(step: ReuseStepRecord) -> str | None:
     if step.served_by != "backend":
         return None
     dull = (Reason.FIRST_SEEN, Reason.NOT_APPLICABLE, Reason.HIT)
+    # Keeping a call out of the semantic tier is a choice, not a cause.
+    lookups = (each for each in step.lookups if each[:2] != (Tier.SEMANTIC, Reason.POLICY))
     replies_first = sorted(
-        step.lookups, key=lambda lookup: lookup.tier not in (Tier.MEMO, Tier.SEMANTIC)
+        lookups, key=lambda lookup: lookup.tier not in (Tier.MEMO, Tier.SEMANTIC)
     )
     return next(
         (each.reason for each in replies_first if each.reason not in dull), Reason.FIRST_SEEN
@@ -128,11 +129,18 @@ GROUPINGS: dict[str, Callable[[ReuseStepRecord], str | None]] = {
 
 
 @dataclass
+class Stored:
+    tier: str
+    entries: int
+    bytes: int
+
+
+@dataclass
 class Stats:
     totals: Totals
     groups: dict[str, dict[str, Totals]]
     evictions: Counter[str]
-    stored: list[CacheTierStats]
+    stored: list[Stored]
 
     def to_dict(self) -> dict[str, Any]:
         groups = {
@@ -162,5 +170,5 @@ def collect(
                 group[label].add(step, price)
     plain = {grouping: dict(group) for grouping, group in groups.items()}
     held = {tier: store.totals(table) for tier, table in _TABLES.items()}
-    stored = [CacheTierStats(tier, count, None, size) for tier, (count, size) in held.items()]
+    stored = [Stored(tier, count, size) for tier, (count, size) in held.items()]
     return Stats(totals, plain, history.evictions(since, until), stored)
