@@ -11,6 +11,7 @@ from dataclasses import replace
 from continuum.calls import Delta, Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, Rejected, describe
+from continuum.keys import exact
 from continuum.pipeline.call import Call
 from continuum.pipeline.lookups import cache_miss, state_lookups
 from continuum.pipeline.runtime import Runtime
@@ -202,7 +203,7 @@ class Step:
 
         seconds = finished.seconds or time.perf_counter() - began
         try:
-            payload = finished.reply.to_json()
+            payload = exact(finished.reply.to_json())
         except TypeError as error:
             raise BackendError(f"the reply of {self._call.model!r} is not JSON: {error}") from None
         reply = Reply.from_json(payload)  # exactly what a later hit will give

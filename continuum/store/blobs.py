@@ -90,7 +90,9 @@ class FolderBlobs:
         """The files of interrupted writes, and the segments that are not among `names`."""
         files = self.folder.iterdir() if self.folder.is_dir() else ()
         return [
-            f for f in files if f.suffix == ".tmp" or (f.suffix == ".seg" and f.stem not in names)
+            f
+            for f in files
+            if f.suffix.startswith(".tmp") or (f.suffix == ".seg" and f.stem not in names)
         ]
 
     def collect(self, live_names: Callable[[], Collection[str]], *, wait: bool = False) -> None:

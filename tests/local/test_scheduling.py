@@ -1,0 +1,66 @@
+"""Who goes first, and what a caller who leaves frees."""
+
+import asyncio
+import threading
+
+import pytest
+
+from continuum import Cancelled, Graph
+from continuum.backends.local import scheduler
+from continuum.backends.local.runner import Runner
+from tests.support.sessions import EXACT, cold, local_session, same_bits, tokens, user
+
+
+def test_cached_prefixes_go_first_but_nobody_is_passed_over_for_ever(dense, monkeypatch):
+    session, g, admitted = local_session(), Graph(), []
+    session.chat(user("x" * 100), model=dense, max_tokens=1)
+    texts = ["cold", *(f"{'x' * 100} {n}" for n in range(12))]
+    expected = [cold(user(text), dense, **EXACT) for text in texts]
+    g.output(*(g.llm(text, text, model=dense, **EXACT) for text in texts))
+    admit = scheduler.Scheduler._admit
+
+    def admit_once_all_have_come(self):
+        if admitted or len(self.waiting) == len(texts):
+            admit(self)
+            admitted.extend(job for job in self.running if job not in admitted)
+
+    monkeypatch.setattr(scheduler, "MAX_RUNNING", 1)
+    monkeypatch.setattr(scheduler.Scheduler, "_admit", admit_once_all_have_come)
+    assert all(map(same_bits, session.run(g), expected))
+    assert [job.prefix_hit_len > 100 for job in admitted] == [True] * 8 + [False] + [True] * 4
+
+
+def test_calls_from_several_tasks_share_forward_passes(model, monkeypatch):
+    session, widths, run = local_session(), [], Runner.run
+    monkeypatch.setattr(
+        Runner,
+        "run",
+        lambda self, chunks, *rest: widths.append(len(chunks)) or run(self, chunks, *rest),
+    )
+
+    async def one_beside_three_that_are_cancelled():
+        endless = {"model": model, "max_tokens": 4000, "ignore_eos": True}
+        tasks = [asyncio.create_task(session.agenerate(tokens(9, n), **endless)) for n in range(3)]
+        while 3 not in widths:
+            await asyncio.sleep(0.001)
+        reply = await session.agenerate(tokens(9, 3), model=model, **EXACT)
+        for task in tasks:
+            task.cancel()
+        return reply
+
+    reply = asyncio.run(one_beside_three_that_are_cancelled())
+    for thread in threading.enumerate():
+        if thread.name == "continuum-engine":
+            thread.join(20)
+    assert (widths.count(4), session.cache().budget.num_leased) == (6, 0)
+    assert len(widths) < 4000 and same_bits(reply, cold(tokens(9, 3), model, **EXACT))
+
+
+def test_closing_a_session_cancels_its_calls(dense):
+    session = local_session()
+    stream = session.stream(user("Go on"), model=dense, max_tokens=4000, ignore_eos=True)
+    next(stream)
+    session.close()
+    with pytest.raises(Cancelled):
+        list(stream)
+    assert session.cache().budget.num_leased == 0
