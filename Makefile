@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 # Pins what is installed in .venv now. Run it after an upgrade has passed the tests.
 constraints:
 	{ echo "# The tested versions; see 'make constraints'."; \
-	  $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
+	  $(BIN)/pip freeze --all --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed")'

@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from typing import TYPE_CHECKING
 
+from continuum.backends.local.device import choose_device
 from continuum.backends.local.files import ModelFiles, find_folder
-from continuum.backends.local.kernels import choose_kernels
 from continuum.calls import Request
 from continuum.concurrency import ForkSafe
 from continuum.context import PAGE_TOKENS, StateSpec
@@ -40,13 +40,11 @@ class LocalBackend(Backend):
         threads: int | None = None,
         step_tokens: int = 256,
     ) -> None:
-        if device not in ("auto", "cpu"):
-            raise InvalidRequest(f"device must be 'auto' or 'cpu', not {device!r}")
         if check_count(step_tokens, "step_tokens") % PAGE_TOKENS:
             raise InvalidRequest(
                 f"step_tokens must be a multiple of {PAGE_TOKENS}, not {step_tokens}"
             )
-        self.kernels = choose_kernels(kernels)
+        self.device = choose_device(device, kernels)
         self.gdn_policy, self.gdn_restore = resolve_gdn_settings(gdn_policy, gdn_restore)
         self.threads = None if threads is None else check_count(threads, "threads")
         self.step_tokens = step_tokens
@@ -97,11 +95,11 @@ class LocalBackend(Backend):
             from continuum.backends.local.model import LocalModel
 
             if name not in self._models:
-                self._models[name] = LocalModel(self._files[name], self.kernels)
+                self._models[name] = LocalModel(self._files[name], self.device)
             if not context.identity.endswith(self._files[name].fingerprint):
                 raise InvalidRequest(f"the files of {name!r} changed during the call")
             return self._models[name]
 
     def _spec(self, shape: tuple[int, int, int, int], context: Context) -> StateSpec:
         policy = (self.gdn_policy, self.gdn_restore) if shape[2] else ("planned", "exact")
-        return StateSpec(context.identity, self.kernels.numerics, *shape, *policy, self.step_tokens)
+        return StateSpec(context.identity, self.device.numerics, *shape, *policy, self.step_tokens)

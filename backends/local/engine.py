@@ -82,7 +82,7 @@ class Engine:
             job.seconds += seconds * len(chunk.tokens) / num_tokens
             job.seconds_saved = job.prefix_hit_len * self._speed.seconds_per_token
             try:
-                if chunk.needs_logits:
+                if chunk.num_logits:
                     job.sample(next(logits))
             except Exception as error:
                 self._scheduler.end(job, _reported(error))

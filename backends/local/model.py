@@ -8,11 +8,11 @@ import torch
 
 from continuum.backends.local import models
 from continuum.backends.local.architecture import read_architecture
+from continuum.backends.local.device import Device
 from continuum.backends.local.engine import Engine, PrefillSpeed
 from continuum.backends.local.files import ModelFiles
 from continuum.backends.local.foresight import Foresight
 from continuum.backends.local.job import Job
-from continuum.backends.local.kernels import KernelChoice
 from continuum.backends.local.models.decoder import Decoder
 from continuum.backends.local.options import read_options
 from continuum.backends.local.parsing import MARKERS, OutputParser
@@ -26,19 +26,18 @@ from continuum.concurrency import ForkSafe
 from continuum.context import ContextCacheCoordinator, StateSpec
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
-from continuum.tiers.host_pool import HostPool
 
 MAX_THREADS = 256
 
 
 class LocalModel(ForkSafe):
-    def __init__(self, files: ModelFiles, kernels: KernelChoice) -> None:
+    def __init__(self, files: ModelFiles, device: Device) -> None:
         super().__init__()
-        self.files, self._kernels = files, kernels
+        self.files, self._device = files, device
         self._arch = arch = read_architecture(files.folder)
         self.prompts = Prompts(files.folder, arch.vocab_size, arch.context_tokens)
         files.check_unchanged()
-        self.state_shape = arch.state_shape
+        self.state_shape = device.state_shape(arch)
         added = self.prompts.tokenizer.get_added_tokens_decoder() if self.prompts.tokenizer else {}
         self._silent_ids = {i for i, t in added.items() if t.special and t.content not in MARKERS}
         self._loading = ForkSafe(lock_rank=-1)
@@ -75,7 +74,7 @@ class LocalModel(ForkSafe):
         self._post(context, context, spec)
 
     def _post(self, news: Job | Context, context: Context, spec: StateSpec) -> None:
-        cache = context.cache.coordinator(spec, HostPool)
+        cache = context.cache.coordinator(spec, self._device.make_pool)
         with self.lock:
             if cache not in self._engines:
                 self._engines[cache] = Engine(
@@ -91,11 +90,10 @@ class LocalModel(ForkSafe):
     def _make_runner(self, cache: ContextCacheCoordinator) -> Runner:
         with self._loading.lock:
             if self._decoder is None:
-                decoder = models.build(self._arch, Weights(self.files, self._kernels.load()))
+                decoder = models.build(self._arch, Weights(self.files, self._device.load_kernels()))
                 self.files.check_unchanged()
                 self._decoder = decoder
-        assert isinstance(cache.pool, HostPool)
-        return Runner(self._decoder, self._arch.rope, cache.spec, cache.pool)
+        return self._device.make_runner(self._decoder, self._arch, cache.spec, cache.pool)
 
     def after_fork(self) -> None:
         while self._engines:

@@ -23,7 +23,8 @@ class Chunk(NamedTuple):
     pages: list[int]
     state: int | None
     plan: GdnCachePlan
-    needs_logits: bool
+    num_logits: int
+    """How many of the last tokens need their logits."""
 
 
 class Runner:
@@ -33,7 +34,7 @@ class Runner:
         self._states = _by_layer(pool, True, spec.recurrent_layers, spec.checkpoint_layer_bytes)
 
     def run(self, chunks: Sequence[Chunk], threads: int) -> NDArray[np.float32]:
-        """The logits after the last token of each chunk that needs them."""
+        """The logits that the chunks need, in their order."""
         ids: list[int] = []
         spans, table, places, runs, logit_rows = [], list[int](), [], [], []
         for chunk in chunks:
@@ -44,8 +45,7 @@ class Runner:
             places.append(np.arange(chunk.start, chunk.start + len(chunk.tokens), dtype=np.int32))
             ids += chunk.tokens
             table += chunk.pages
-            if chunk.needs_logits:
-                logit_rows.append(len(ids) - 1)
+            logit_rows += range(len(ids) - chunk.num_logits, len(ids))
         kernels = self._decoder.kernels
         kernels.threads = threads
         cos, sin = map(kernels.array, self._rope.at(np.concatenate(places)))

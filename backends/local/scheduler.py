@@ -199,4 +199,4 @@ class Scheduler:
 def _chunk(job: Job, request: ContextCacheRequest, end: int, plan: GdnCachePlan) -> Chunk:
     start = request.computed_length(0)
     pages, state = request.page_table(0), request.state_handle(0)
-    return Chunk(job.history[start:end], start, pages, state, plan, end == len(job.history))
+    return Chunk(job.history[start:end], start, pages, state, plan, int(end == len(job.history)))
