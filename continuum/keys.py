@@ -70,6 +70,24 @@ def canonical_request(kind: str, content: object, options: Mapping[str, Any]) ->
         raise InvalidRequest(f"{where} cannot be written as JSON: {error}") from None
 
 
+def one_spelling(message: Any) -> Any:
+    """The same object, unless its content is one text part or absent, or a field is null."""
+    if type(message) is not dict or (len(message) == 2 and type(message.get("content")) is str):
+        return message
+    content = message.get("content")
+    match content:
+        case [{"type": "text", "text": str(text), **others}] if not others:
+            content = text
+        case None | []:
+            content = ""
+    fields = {name: value for name, value in message.items() if value is not None}
+    if fields.get("tool_calls") == []:
+        del fields["tool_calls"]
+    has_content = "content" in message or "tool_calls" in fields
+    spelled = {**fields, "content": content} if has_content else fields
+    return message if spelled == message else spelled
+
+
 def pack_tokens(tokens: Sequence[int]) -> bytes:
     """Bytes that sort, and share prefixes, as the tokens do. Media stand as negative numbers."""
     try:

@@ -10,7 +10,7 @@ import orjson
 
 from continuum.calls import Reply, Request, ReuseStepRecord
 from continuum.errors import InvalidRequest
-from continuum.keys import canonical_request
+from continuum.keys import canonical_request, one_spelling
 from continuum.protocols import Backend
 from continuum.wire.dialect import links_media
 
@@ -26,6 +26,8 @@ class Call:
     model: str
     body: bytes
     """The canonical request. It is a copy, so the caller may go on to edit what it passed."""
+    keyed_body: bytes
+    """The same, with each message in one spelling."""
     namespace: str
     name: str
     is_sampled: bool
@@ -86,7 +88,13 @@ def make_call(kind: str, content: object, options: Mapping[str, Any], namespace:
     model = ours.pop("model", None)
     if not isinstance(model, str):
         raise InvalidRequest(f"model must be 'backend:name', not {model!r:.80}")
-    return _assemble(model, kind, content, theirs, ours, namespace)
+    call = _assemble(model, kind, content, theirs, ours, namespace)
+    if kind == "messages" and isinstance(content, list | tuple):
+        for message in content:
+            if one_spelling(message) is not message:
+                call.keyed_body = canonical_request(kind, [*map(one_spelling, content)], theirs)
+                break
+    return call
 
 
 def make_foreign_call(foreign: Foreign, options: Mapping[str, Any], namespace: str) -> Call:
@@ -108,7 +116,8 @@ def _assemble(
 ) -> Call:
     body = canonical_request(kind, content, theirs)
     name = "chat" if kind == "messages" else "generate"
-    call = Call(model, body, namespace, name, theirs.get("temperature") != 0, "seed" in theirs)
+    is_sampled = theirs.get("temperature") != 0
+    call = Call(model, body, body, namespace, name, is_sampled, "seed" in theirs)
     if ours:
         check_own_options(ours)
         ours.pop("stream", None)

@@ -93,7 +93,7 @@ class Step:
 
     def _make_key(self, identity: str = "") -> bytes:
         identity = identity or self._context.identity
-        return reply_key(identity, self._call.namespace, self._draw, self._call.body)
+        return reply_key(identity, self._call.namespace, self._draw, self._call.keyed_body)
 
     def _serve(self, is_stored: bool, streams: bool) -> Steps:
         is_never = self._runtime.policy.kind is ReusePolicyKind.NEVER

@@ -13,7 +13,7 @@ from continuum.backends.local.files import find_folder
 from continuum.backends.local.prompts import Prompts
 from continuum.context.spec import pages_for
 from continuum.errors import InvalidRequest
-from continuum.keys import digest
+from continuum.keys import digest, one_spelling
 from continuum.pipeline.call import make_call
 from continuum.reporting.breakers import Breaker, find_breakers
 from continuum.reporting.prefixes import LoggedRequest, PrefixTree
@@ -48,6 +48,7 @@ def analyze(
         )
     folder = find_folder(model.removeprefix("hf:"), offline=False, needs_weights=False)
     page_bytes = _page_bytes(folder)
+    log = [([*map(_as_text, messages)], options) for messages, options in log]
     prompts = Prompts(folder, vocab_size=2**31 - 1, context_tokens=2**31)
 
     def tokenise(request: LoggedRequest) -> array[int]:
@@ -91,6 +92,15 @@ def analyze(
         )
     result.breakers = find_breakers(log, sequences, tokenise)
     return result
+
+
+def _as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """Text parts are joined as the chat template joins them, so that breakers in them are found."""
+    parts = message.get("content")
+    if isinstance(parts, list) and all(part["type"] == "text" for part in parts):
+        message = {**message, "content": "\n".join(part["text"] for part in parts)}
+    spelled: dict[str, Any] = one_spelling(message)
+    return spelled
 
 
 def _page_bytes(folder: Path) -> int:

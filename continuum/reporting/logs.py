@@ -125,7 +125,6 @@ def read_requests(path: str) -> list[tuple[list[Any], dict[str, Any]]]:
         try:
             if not isinstance(messages, list):
                 raise InvalidRequest("a request needs 'messages', a list")
-            messages = list(map(_normal, messages))
             make_call("messages", messages, {**options, "model": "any:model"}, "").request()
         except InvalidRequest as error:
             raise InvalidRequest(
@@ -135,23 +134,3 @@ def read_requests(path: str) -> list[tuple[list[Any], dict[str, Any]]]:
     if not requests:
         raise InvalidRequest(f"{'standard input' if path == '-' else path} holds no requests")
     return requests
-
-
-def _normal(message: Any) -> Any:
-    """One spelling for content that is a string, a list of text parts, empty or null."""
-    if not isinstance(message, dict) or not message.keys() & {"content", "tool_calls"}:
-        return message
-    content = message.get("content")
-    if isinstance(content, list) and all(_is_plain_text(part) for part in content):
-        content = "\n".join(part["text"] for part in content)
-    fields = {name: value for name, value in message.items() if value not in (None, [])}
-    return {**fields, "content": "" if content is None else content}
-
-
-def _is_plain_text(part: Any) -> bool:
-    return (
-        isinstance(part, dict)
-        and part.keys() == {"type", "text"}
-        and part["type"] == "text"
-        and isinstance(part["text"], str)
-    )

@@ -106,6 +106,22 @@ def test_spelling_and_our_own_options_are_not_in_the_key(session):
     assert (again, again.step.memo_hit, again.step.node_name) == (first, True, "x")
 
 
+def test_each_spelling_of_a_message_hits_and_the_backend_gets_the_callers_own(session, echo):
+    def part(text):
+        return {"type": "text", "text": text}
+
+    def history(question, **answer):
+        return [*user(question), {"role": "assistant", "tool_calls": CALLS, **answer}, *HI]
+
+    first = session.chat(history([part("Why?")], content=None, refusal=None))
+    assert echo.calls[0].messages == history([part("Why?")], content=None, refusal=None)
+    for same in (history("Why?"), history("Why?", content=""), history("Why?", content=[])):
+        assert session.chat(same).text == first.text
+    assert len(echo.calls) == 1
+    for other in ([part("Wh"), part("y?")], [part("Why?") | {"cache_control": {}}]):
+        assert not session.chat(history(other)).step.hit
+
+
 def test_a_reply_outlives_its_process_whatever_the_hash_seed(tmp_path, monkeypatch):
     code = """
         import sys
