@@ -51,8 +51,7 @@ class FolderBlobs:
         return cls(database.with_name(database.name + ".tensors"))
 
     def lock(self, name: str, *, shared: bool = False) -> FileLock:
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        return FileLock(self.folder / f"{name}.lock", shared=shared)
+        return FileLock(f"{self.folder}/{name}.lock", shared=shared)
 
     def writing(self) -> FileLock:
         return self.lock("write", shared=True)

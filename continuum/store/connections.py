@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy import Connection, NullPool, create_engine
 from sqlalchemy.exc import SQLAlchemyError
 
 from continuum.concurrency import ForkSafe
 from continuum.errors import StoreError
+from continuum.store.statements import Statement
 
 BUSY_SECONDS = 30.0
 FAILURES = (SQLAlchemyError, sqlite3.Error, OSError, StoreError)
@@ -81,6 +83,11 @@ class Channel(ForkSafe):
     def reading(self) -> Iterator[Connection]:
         with self.lock:
             yield self._open()
+
+    def fetch(self, statement: Statement, values: Mapping[str, Any]) -> list[Any]:
+        with self.lock:
+            dialect = self._open().dialect
+            return statement.run(self._driver, dialect, values)
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:

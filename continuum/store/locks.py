@@ -12,21 +12,24 @@ _held: set[FileLock] = set()
 
 
 class FileLock:
-    """An exclusive holder removes the file as it lets go, so that none pile up."""
+    """An exclusive holder removes the file as it lets go, so that none pile up.
 
-    def __init__(self, path: Path, *, shared: bool = False) -> None:
+    Every miss takes one, so its path stays a string: pathlib would cost more than the system calls.
+    """
+
+    def __init__(self, path: Path | str, *, shared: bool = False) -> None:
         self._path, self._shared = path, shared
         self._descriptor: int | None = None
 
     def acquire(self, *, wait: bool = True) -> bool:
         mode = (fcntl.LOCK_SH if self._shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
         while True:
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            self._descriptor = self._open()
             _held.add(self)
             try:
                 fcntl.flock(self._descriptor, mode)
                 with suppress(FileNotFoundError):  # the last holder removed it: lock the next one
-                    if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
+                    if os.path.samestat(os.fstat(self._descriptor), os.stat(self._path)):  # noqa: PTH116
                         return True
             except BaseException as error:
                 self._close()
@@ -35,10 +38,17 @@ class FileLock:
                 raise
             self._close()
 
+    def _open(self) -> int:
+        try:
+            return os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        except FileNotFoundError:
+            Path(self._path).parent.mkdir(mode=0o700, exist_ok=True)
+            return os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+
     def release(self) -> None:
         if self._descriptor is not None and not self._shared:
             with suppress(OSError):
-                self._path.unlink()
+                os.unlink(self._path)  # noqa: PTH108
         self._close()
 
     def _close(self) -> None:

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from sqlalchemy import Connection, RowMapping, bindparam, delete, select
+from sqlalchemy import Connection, LargeBinary, bindparam, delete, select
 
 from continuum.calls import Reason
 from continuum.scope import Scope
 from continuum.store import budget
 from continuum.store.schema import departures, questions, replies
+from continuum.store.statements import Statement
 from continuum.store.store import Store
 from continuum.stored import StoredReply
 
-_BY_KEY = select(replies).where(replies.c.key == bindparam("key"))
-_DEPARTURE = (
-    select(departures).where(departures.c.key == bindparam("key")).order_by(departures.c.id)
+_REPLY = tuple(c.name for c in replies.c if c.info["sealed"] or c.name == "checksum")
+_DEPARTURE = ("key", "reason", "checksum")
+_wanted = select(bindparam("key", type_=LargeBinary).label("key")).subquery()
+_LOOK_UP = Statement(
+    select(departures.c.id, *departures.c[_DEPARTURE], *replies.c[_REPLY])
+    .select_from(_wanted)
+    .outerjoin(replies, replies.c.key == _wanted.c.key)
+    .outerjoin(departures, replies.c.id.is_(None) & (departures.c.key == _wanted.c.key))
 )
+"""The reply, or else each time that it left, or else one row of nulls: a miss is one query."""
 _DROP_QUESTION = delete(questions).where(
     questions.c.key == bindparam("key"), questions.c.created_at < bindparam("now")
 )
 
 
-def _entry(row: RowMapping) -> StoredReply:
+def _entry(row: Mapping[Any, Any]) -> StoredReply:
     return StoredReply(*(row[name] for name in StoredReply._fields))
 
 
@@ -31,12 +39,18 @@ class ReplyRows:
         self.store = store
 
     def get(self, key: bytes) -> StoredReply | Reason:
-        for row in self.store.rows(_BY_KEY, key=key):
-            # A damaged index could lead to another key's row, which would pass its checksum.
-            is_sound = self.store.verify(replies, row) and row["key"] == key
-            return _entry(row) if is_sound else Reason.DAMAGED
-        gone = self.store.intact(departures, _DEPARTURE, key=key)
-        return Reason(gone[-1]["reason"]) if gone else Reason.FIRST_SEEN
+        reason, newest = Reason.FIRST_SEEN, 0
+        for found in self.store.fetch(_LOOK_UP, key=key):
+            if found[-1] is not None:
+                row = dict(zip(_REPLY, found[-len(_REPLY) :], strict=True))
+                # A damaged index could lead to another key's row, which would pass its checksum.
+                is_sound = self.store.verify(replies, row) and row["key"] == key
+                return _entry(row) if is_sound else Reason.DAMAGED
+            if (number := found[0]) and number > newest:
+                row = dict(zip(_DEPARTURE, found[1:], strict=False))
+                if self.store.verify(departures, row):
+                    reason, newest = Reason(row["reason"]), number
+        return reason
 
     def put(self, entries: Sequence[StoredReply]) -> None:
         def write(connection: Connection) -> None:

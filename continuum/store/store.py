@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -29,6 +29,7 @@ from continuum.store import budget, opening, schema
 from continuum.store.blobs import Blobs, FolderBlobs, MemoryBlobs
 from continuum.store.connections import FAILURES, Channel, cause_of
 from continuum.store.notices import Notices, map_stamp
+from continuum.store.statements import Statement
 
 T = TypeVar("T")
 UNLIMITED = 2**62
@@ -115,11 +116,19 @@ class Store:
             self.num_damaged += 1
             return []
 
+    def fetch(self, statement: Statement, **values: Any) -> list[Any]:
+        """Like `rows`, as plain tuples."""
+        try:
+            return self._reader.fetch(statement, values)
+        except FAILURES:
+            self.num_damaged += 1
+            return []
+
     def intact(self, table: Table, query: Executable, **values: Any) -> list[RowMapping]:
         """The whole rows that a query finds, less those that fail their checksum."""
         return [row for row in self.rows(query, **values) if self.verify(table, row)]
 
-    def verify(self, table: Table, row: RowMapping) -> bool:
+    def verify(self, table: Table, row: Mapping[Any, Any]) -> bool:
         is_intact = schema.is_intact(table, row)
         self.num_damaged += not is_intact
         return is_intact
