@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from continuum.backends.local.kernels import KernelChoice, choose_kernels
 from continuum.context import StateSpec
@@ -23,6 +23,8 @@ class Device:
     """The host. Choosing it and asking for its numerics loads no torch."""
 
     kernels: KernelChoice
+    step_tokens: ClassVar[int] = 256
+    """The size of a chunk of prefill, unless the user gives one."""
 
     @property
     def numerics(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import sys
+from typing import Any
 
 from continuum.context import StateSpec
 from continuum.errors import InvalidRequest
@@ -16,7 +17,7 @@ class HostPool:
     """Address space for the whole budget, of which only the blocks in use take memory."""
 
     def __init__(self, spec: StateSpec, max_bytes: int) -> None:
-        self._sizes = (spec.page_bytes, spec.checkpoint_bytes)
+        self.spec, self._sizes = spec, (spec.page_bytes, spec.checkpoint_bytes)
         # Whole pages of the system's, so that each block can be given back by itself.
         page_bytes, state_bytes = (
             -(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in self._sizes
@@ -33,6 +34,16 @@ class HostPool:
             raise InvalidRequest(
                 f"a memory budget of {format_size(max_bytes)} cannot be mapped: {error}"
             ) from error
+
+    def by_layer(self, is_state: bool) -> Any:
+        """The pool as a NumPy array of [layer][handle][floats]."""
+        import numpy as np
+
+        layers = self.spec.recurrent_layers if is_state else self.spec.attention_layers
+        layer_bytes = self._sizes[is_state] // max(1, layers)
+        shape = (layers, self.counts[is_state], layer_bytes // 4)
+        strides = (layer_bytes, self.block_bytes[is_state], 4)
+        return np.ndarray(shape, np.float32, self.regions[is_state], 0, strides)
 
     def _span(self, is_state: bool, handle: int) -> slice:
         start = handle * self.block_bytes[is_state]
