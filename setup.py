@@ -1,12 +1,18 @@
-"""Builds the C kernels. Everything else about the package is in pyproject.toml."""
+"""Finds the packages and builds the C kernels. Everything else is in pyproject.toml."""
 
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 SOURCES = Path("backends/local/kernels/csrc")
 
+OUTER = ["backends", "migrations"]
+
+inner = find_packages(include=["continuum*"], exclude=[f"continuum.{name}*" for name in OUTER])
+outer = find_packages(include=[f"{name}*" for name in OUTER])
+
 setup(
+    packages=[*inner, *(f"continuum.{name}" for name in outer)],
     ext_modules=[
         Extension(
             "continuum.backends.local.kernels._native",

@@ -123,6 +123,9 @@ class ReuseStepRecord(_Explainable):
     tokens_sent: int = 0
     output_tokens: int = 0
     compute_steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    """How many of the drafted tokens were right, and so took no pass of their own."""
     semantic_similarity: float = 0.0
     semantic_source: str = ""
     """The id of the step whose reply the semantic tier served, or in shadow mode would have."""
@@ -164,6 +167,8 @@ class ReuseStepRecord(_Explainable):
         lines = [str(lookup) for lookup in self.lookups]
         if self.served_by == "backend":
             lines += [f"{tier}: not attached" for tier in Tier if tier not in checked]
+        if self.drafted_tokens:
+            lines.append(f"drafts: {self.accepted_tokens} of {self.drafted_tokens} tokens accepted")
         if hasattr(self, "explainer"):
             lines += self.explainer(self)
         return "\n  ".join([head, *lines])

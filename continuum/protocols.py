@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from continuum.calls import Delta, Reason, Reply, Request
 from continuum.concurrency import Cancellation
 from continuum.policy import ReusePolicy
+from continuum.stored import StoredReply
 
 if TYPE_CHECKING:
     from continuum.context import ContextCacheRequest, Hold, KVCacheIndex, StateSpec
@@ -68,6 +69,8 @@ class Context(NamedTuple):
     """The requests to this model that a graph has yet to make, as far as they are known."""
     streams: bool = False
     """Whether anyone reads the deltas."""
+    stored_replies: Callable[[], Sequence[StoredReply]] | None = tuple
+    """The namespace's newest, as material for drafts; None if the call is to leave no trace."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +91,8 @@ class Finished:
     seconds: float = 0.0
     """What making the reply again would take, if not the time that this call took."""
     seconds_saved: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 Events = Generator[Delta | Finished, None, None]

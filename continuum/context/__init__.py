@@ -1,10 +1,11 @@
 """The bookkeeping of model state, over token ids and digests. No tensors and no I/O."""
 
 from continuum.context.coordinator import ContextCacheCoordinator, Hold, Pool
+from continuum.context.demand import CacheDemand, DecodeContext, HiddenRows
 from continuum.context.gdn import GdnCachePlan
 from continuum.context.index import KVCacheIndex
 from continuum.context.media import MediaItem
-from continuum.context.request import CacheDemand, ContextCacheRequest, DecodeContext
+from continuum.context.request import ContextCacheRequest
 from continuum.context.spec import PAGE_TOKENS, StateSpec
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "ContextCacheRequest",
     "DecodeContext",
     "GdnCachePlan",
+    "HiddenRows",
     "Hold",
     "KVCacheIndex",
     "MediaItem",

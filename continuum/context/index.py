@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Protocol
+from weakref import WeakSet
 
 from continuum.concurrency import ForkSafe
 from continuum.context.coordinator import ContextCacheCoordinator, Pool
 from continuum.context.eviction import Budget
 from continuum.context.spec import StateSpec
 from continuum.sizes import check_count, parse_size
+
+
+class Mirror(Protocol):
+    """Model state that a backend keeps in other processes, and that is forgotten with ours."""
+
+    def clear(self, *, namespace: str | None = None, model: str | None = None) -> None: ...
 
 
 class KVCacheIndex(ForkSafe):
@@ -23,6 +31,7 @@ class KVCacheIndex(ForkSafe):
         self.memory_bytes = parse_size(memory, "memory")
         self.budget = Budget(self.max_entries, self.memory_bytes)
         self._coordinators: dict[StateSpec, ContextCacheCoordinator] = {}
+        self._mirrors: WeakSet[Mirror] = WeakSet()
 
     def coordinator(
         self, spec: StateSpec, make_pool: Callable[[StateSpec, int], Pool]
@@ -52,6 +61,14 @@ class KVCacheIndex(ForkSafe):
         for coordinator in self.coordinators():
             if model in (None, coordinator.spec.model):
                 coordinator.clear(namespace)
+        with self.lock:
+            mirrors = list(self._mirrors)
+        for mirror in mirrors:
+            mirror.clear(namespace=namespace, model=model)
+
+    def add_mirror(self, mirror: Mirror) -> None:
+        with self.lock:
+            self._mirrors.add(mirror)
 
     def audit(self) -> None:
         """Checks that the budget adds up and holds, and each coordinator's own books."""

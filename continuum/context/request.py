@@ -4,36 +4,16 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
 from typing import NoReturn, Self
 
+from continuum.context import adoption
 from continuum.context.coordinator import ContextCacheCoordinator, Hold
+from continuum.context.demand import CacheDemand, DecodeContext, HiddenRows
 from continuum.context.gdn import GdnCachePlan
-from continuum.context.media import MediaItem, keyed_tokens
-from continuum.context.slot import Slot
+from continuum.context.media import keyed_tokens
+from continuum.context.slot import Slot, lease_all
 from continuum.context.spec import PAGE_TOKENS, pages_for
 from continuum.errors import InvalidRequest, LifecycleError
-from continuum.policy import ReusePolicy
-
-
-@dataclass(frozen=True, slots=True)
-class CacheDemand:
-    """What a request asks of the cache. The sequences are by slot, and may be left empty."""
-
-    namespace: str = ""
-    policy: ReusePolicy = field(default_factory=ReusePolicy)
-    resume_points: Sequence[Collection[int]] = ()
-    """Positions at which later requests are expected to part from the prompt."""
-    media: Sequence[Sequence[MediaItem]] = ()
-
-
-@dataclass(slots=True)
-class DecodeContext:
-    """The engine's side of the slots. A history is the prompt, then the tokens sampled so far."""
-
-    histories: list[list[int]]
-    finished: set[int] = field(default_factory=set)
-    """The slots whose replies have ended normally."""
 
 
 class _Phase(enum.Enum):
@@ -88,10 +68,10 @@ class ContextCacheRequest:
         with coordinator.lock:
             coordinator.check_sound()
             slots = [Slot(coordinator, request.namespace, request.policy, p) for p in prompts]
-            if not _lease(coordinator, slots, headroom):
+            if not lease_all(coordinator, slots, headroom):
                 for slot in slots:
                     slot.go_cold()
-                if not _lease(coordinator, slots, headroom):
+                if not lease_all(coordinator, slots, headroom):
                     return None
             for slot in slots:
                 slot.count_hit()
@@ -159,27 +139,16 @@ class ContextCacheRequest:
         read_state: Callable[[], bytes | None],
     ) -> None:
         """Skips to `usable_len` with state from elsewhere. A reader gives None for damage."""
-        slot, pool = self._idle_slot("adopt", index), self.coordinator.pool
-        slot.matched_len = max(slot.matched_len, matched_len)
-        slot.usable_len = max(slot.usable_len, usable_len)
-        if usable_len <= slot.length or not self.demand.policy.should_attempt((), usable_len):
-            return
-        length = slot.length
-        while length < usable_len and (data := read_page(length // PAGE_TOKENS)) is not None:
-            pool.write(False, slot.pages[length // PAGE_TOKENS].handle, data)
-            length = min(usable_len, (length // PAGE_TOKENS + 1) * PAGE_TOKENS)
-        if slot.state:
-            if length < usable_len or (data := read_state()) is None:
-                return
-            pool.write(True, slot.state.handle, data)
-        if length > slot.length and self.demand.policy.should_attempt((), length):
-            with self.coordinator.lock:
-                slot.advance(length)
-                slot.start = length
-                if slot.state and slot.reserve_capture(length):
-                    pool.copy(True, slot.state.handle, slot.captures[length].handle)
-                self.coordinator.wait_for_device()
-                slot.publish(length)
+        slot = self._idle_slot("adopt", index)
+        adoption.adopt(slot, self.demand.policy, matched_len, usable_len, read_page, read_state)
+
+    def receive(self, index: int, usable_len: int, fill: adoption.Fill, is_exact: bool) -> bool:
+        """Skips to `usable_len` with state that `fill` writes into the pool; says whether it did.
+
+        State that is not exact serves this request alone: nothing more of the slot is published.
+        """
+        slot = self._idle_slot("receive", index)
+        return adoption.receive(slot, self.demand.policy, usable_len, fill, is_exact)
 
     def enqueue_prefill_captures(self) -> None:
         """Reserves the planned checkpoints. Those with no room are skipped, and counted."""
@@ -214,8 +183,8 @@ class ContextCacheRequest:
         slot.step_end, capture_at = slot.plan.step(slot.length, slot.captures)
         return slot.step_end, slot.gdn_plan(capture_at)
 
-    def commit_prefill_step(self, index: int) -> None:
-        """The chunk has been computed; unless a draft lags behind it, it becomes findable."""
+    def commit_prefill_step(self, index: int, common_state_length: int | None = None) -> None:
+        """The chunk has been computed. It becomes findable, as far as a draft has kept up."""
         self._expect("commit_prefill_step", _Phase.PREFILL)
         slot = self._slots[index]
         if slot.step_end is None:
@@ -223,8 +192,7 @@ class ContextCacheRequest:
         self.coordinator.wait_for_device()
         with self.coordinator.lock:
             slot.advance(slot.step_end)
-            if not self._speculative:
-                slot.publish(slot.length)
+            slot.publish(self._limit(slot, common_state_length))
 
     def complete_prefill(
         self, context: DecodeContext, common_state_lengths: Sequence[int] | None = None
@@ -262,10 +230,18 @@ class ContextCacheRequest:
                 return False
             for slot, need in zip(running, needs, strict=True):
                 slot.pages += [blocks.pop() for _ in range(need)]
-                slot.step_end = slot.length + (headroom if self._speculative else 1)
+                slot.step_end = slot.length + min(
+                    headroom if self._speculative else 1, slot.most_decode_tokens()
+                )
                 slot.reserve_aligned_capture()
         self._phase = _Phase.STEP
         return True
+
+    def decode_room(self, index: int) -> int:
+        """How many tokens the step may run: its headroom, but none past a planned checkpoint."""
+        self._expect("decode_room", _Phase.STEP)
+        slot = self._slots[index]
+        return 0 if slot.step_end is None else slot.step_end - slot.length
 
     def decode_plan(self, index: int) -> GdnCachePlan:
         self._expect("decode_plan", _Phase.STEP)
@@ -317,6 +293,32 @@ class ContextCacheRequest:
                     slot.release()
         self._slots, self._phase = self._survivors, _Phase.SETTLED
 
+    # A draft head's boundary
+
+    def publish_hybrid_mtp_endpoint(
+        self,
+        slot: int,
+        resident_state_length: int,
+        base_hidden_states: HiddenRows,
+        boundary_hidden_row: int,
+    ) -> None:
+        """Saves the last token's hidden row with this step's state of that length.
+
+        That is its checkpoint, if one is planned there, and the running state. Call it for each
+        length in rising order, the step's own end last, and before the step is committed.
+        """
+        own = self._stepping_slot("publish_hybrid_mtp_endpoint", slot)
+        for block in own.states_at(resident_state_length):
+            base_hidden_states.save(boundary_hidden_row, block.handle)
+
+    def restore_hybrid_mtp_boundary_hidden(
+        self, slot: int, base_hidden_states: HiddenRows, destination_row: int
+    ) -> None:
+        """Gives the hidden row of the token before the step, once its plan has been obeyed."""
+        own = self._stepping_slot("restore_hybrid_mtp_boundary_hidden", slot)
+        assert own.state
+        base_hidden_states.load(own.state.handle, destination_row)
+
     # Ending
 
     def hold(self, index: int) -> Hold:
@@ -324,13 +326,14 @@ class ContextCacheRequest:
         slot = self._slots[index]
         return self.coordinator.hold(slot.namespace, slot.tokens[: slot.length * slot.may_publish])
 
-    def set_aside(self) -> None:
+    def set_aside(self, common_state_lengths: Sequence[int] | None = None) -> None:
         """Publishes what has been computed, so that resuming may be cheap, and finishes."""
         self._expect("set_aside", _Phase.SETTLED)
         with self.coordinator.lock:
-            for slot in self._slots:
-                if not slot.is_finished and not self._speculative:
-                    self._publish(slot, slot.length, is_finished=True)
+            for index, slot in enumerate(self._slots):
+                if not slot.is_finished:
+                    common = common_state_lengths[index] if common_state_lengths else None
+                    self._publish(slot, self._limit(slot, common), is_finished=True)
         self.finish()
 
     def finish(self) -> None:
@@ -356,6 +359,9 @@ class ContextCacheRequest:
         slot.is_finished = is_finished
         slot.publish(limit, donate_state=is_finished and slot.plan.alignment == 1)
 
+    def _limit(self, slot: Slot, common: int | None) -> int:
+        return slot.length * (not self._speculative) if common is None else min(slot.length, common)
+
     def _limits(self, context: DecodeContext, common: Sequence[int] | None) -> list[int]:
         lengths = [len(history) - 1 for history in context.histories]
         if common is None and self._speculative:
@@ -370,27 +376,15 @@ class ContextCacheRequest:
             raise LifecycleError(f"{call} cannot be called before commit_prefill_step")
         return self._slots[index]
 
+    def _stepping_slot(self, call: str, index: int) -> Slot:
+        slot = self._slots[index]
+        if not (self._speculative and slot.state) or slot.step_end is None:
+            raise LifecycleError(f"{call} needs a speculative request of a hybrid model, in a step")
+        return slot
+
     def _expect(self, call: str, phase: _Phase) -> None:
         if self._phase is not phase:
             raise LifecycleError(
                 f"{call} needs a request that is {phase.value}, but this one is {self._phase.value}"
             )
         self.coordinator.check_sound()
-
-
-def _lease(coordinator: ContextCacheCoordinator, slots: list[Slot], headroom: int) -> bool:
-    """Pins the hits before anything is evicted to make room for the rest."""
-    for slot in slots:
-        slot.pin_hit()
-    needs = [pages_for(slot.prompt_len + headroom) - len(slot.pages) for slot in slots]
-    blocks = coordinator.allocate(sum(needs), len(slots) * coordinator.spec.hybrid)
-    if blocks is None:
-        for slot in slots:
-            slot.release()
-        return False
-    fresh = iter(blocks)
-    for slot, need in zip(slots, needs, strict=True):
-        slot.pages += [next(fresh) for _ in range(need)]
-    for slot in slots:
-        slot.state = next(fresh, None)
-    return True

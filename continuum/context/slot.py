@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 from continuum.context.coordinator import ContextCacheCoordinator
 from continuum.context.gdn import GdnCachePlan
 from continuum.context.pages import Block, Page
 from continuum.context.spec import PAGE_TOKENS, pages_for
+from continuum.errors import LifecycleError
 from continuum.policy import ReusePolicy, ReusePolicyKind
 
 
@@ -88,14 +90,33 @@ class Slot:
             self.captures[position] = blocks[0]
         return True
 
+    @property
+    def _captures_in_decode(self) -> bool:
+        spec = self.cache.spec
+        is_planned = spec.hybrid and spec.gdn_policy == "planned"
+        return is_planned and self.shares and self.plan.alignment > 1
+
+    def most_decode_tokens(self) -> int:
+        """Only a step's first token is sure to be kept, so only that may reach a capture."""
+        if not self._captures_in_decode:
+            return sys.maxsize
+        return self.plan.alignment - (self.length + 1) % self.plan.alignment
+
     def reserve_aligned_capture(self) -> None:
         """Where checkpoints must be aligned, a reply keeps the last such state that it passed."""
-        position, spec = self.length + 1, self.cache.spec
-        is_wanted = spec.hybrid and spec.gdn_policy == "planned" and self.shares
-        if is_wanted and self.plan.alignment > 1 and position % self.plan.alignment == 0:
+        position = self.length + 1
+        if self._captures_in_decode and position % self.plan.alignment == 0:
             if self.captures:
                 self.captures[position] = self.captures.popitem()[1]
             self.reserve_capture(position)
+
+    def states_at(self, length: int) -> list[Block]:
+        assert self.state and self.step_end is not None
+        if not self.length < length <= self.step_end:
+            raise LifecycleError(
+                f"this step runs from {self.length} to {self.step_end} tokens, not to {length}"
+            )
+        return [self.state, *filter(None, [self.captures.get(length)])]
 
     def gdn_plan(self, capture_at: Sequence[int]) -> GdnCachePlan:
         return GdnCachePlan(
@@ -151,3 +172,21 @@ class Slot:
         saves_tokens = max(1, position - self._last_saved)
         self.retired += self.cache.publish_checkpoint(page, tokens, block, saves_tokens)
         self._last_saved = position
+
+
+def lease_all(coordinator: ContextCacheCoordinator, slots: list[Slot], headroom: int) -> bool:
+    """Pins the hits before anything is evicted to make room for the rest."""
+    for slot in slots:
+        slot.pin_hit()
+    needs = [pages_for(slot.prompt_len + headroom) - len(slot.pages) for slot in slots]
+    blocks = coordinator.allocate(sum(needs), len(slots) * coordinator.spec.hybrid)
+    if blocks is None:
+        for slot in slots:
+            slot.release()
+        return False
+    fresh = iter(blocks)
+    for slot, need in zip(slots, needs, strict=True):
+        slot.pages += [next(fresh) for _ in range(need)]
+    for slot in slots:
+        slot.state = next(fresh, None)
+    return True

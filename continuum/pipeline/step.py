@@ -24,6 +24,8 @@ from continuum.tiers.question import Outcome
 
 Steps = Generator[Delta, None, Reply]
 
+NUM_DRAFT_SOURCES = 256
+
 _NEVER = ReusePolicy.never()
 _MEMO_HIT = TierLookup(Tier.MEMO, Reason.HIT)
 
@@ -190,7 +192,9 @@ class Step:
         # A backend may edit its request, and the tiers must file the reply under what was asked.
         is_needed_later = self._similar or self._runtime.memory_graph
         own_copy = copy.deepcopy(request) if is_needed_later else request
-        with closing(backend.submit(own_copy, self._context._replace(streams=streams))) as events:
+        stored = None if self._mode == "off" else self._newest_replies
+        context = self._context._replace(streams=streams, stored_replies=stored)
+        with closing(backend.submit(own_copy, context)) as events:
             self._on_dispatch()
             for event in events:
                 if isinstance(event, Finished):
@@ -218,6 +222,9 @@ class Step:
         if objection:
             raise Rejected(f"accept refused the reply: {objection}", reply)
         return reply
+
+    def _newest_replies(self) -> list[StoredReply]:
+        return self._memo.newest(self._call.namespace, NUM_DRAFT_SOURCES) if self._memo else []
 
     def _publish(
         self, request: Request, reply: Reply, payload: bytes, prompt_ids: bytes, seconds: float
@@ -266,6 +273,7 @@ class Step:
             step.prefix_hit_len = step.tokens_saved = skipped
             step.tokens_sent = step.total_tokens - skipped * ran.sends_suffix_only
             step.compute_steps, step.seconds_saved = ran.compute_steps, ran.seconds_saved
+            step.drafted_tokens, step.accepted_tokens = ran.drafted_tokens, ran.accepted_tokens
         if outcome := self._outcome:
             step.semantic_similarity = outcome.similarity
             step.semantic_source = outcome.source.step_id if outcome.source else ""
