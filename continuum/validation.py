@@ -39,11 +39,15 @@ class _Tool(_ToolCall):
 class _Part(_Shape):
     type: str
     text: str | None = None
+    image_url: Any = None
 
     @model_validator(mode="after")
-    def _has_text(self) -> _Part:
+    def _has_content(self) -> _Part:
         if self.type == "text" and self.text is None:
             raise ValueError("a text part needs 'text'")
+        url = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
+        if self.type == "image_url" and not isinstance(url, str):
+            raise ValueError("an image part needs 'image_url': {'url': ...}")
         return self
 
 
@@ -66,6 +70,10 @@ class _Message(_Shape):
         return self
 
 
+class _Format(_Shape):
+    type: str
+
+
 class _Options(_Shape):
     temperature: Annotated[float, Field(ge=0)] = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
@@ -76,6 +84,8 @@ class _Options(_Shape):
     seed: int = 0
     stop: list[Annotated[str, Field(min_length=1)]] = []
     tools: list[_Tool] = []
+    parallel_tool_calls: bool = True
+    response_format: _Format | None = None
 
     @field_validator("stop", mode="before")
     @classmethod

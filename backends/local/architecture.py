@@ -4,14 +4,32 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig
 
 from continuum.backends.local.files import read_json
 from continuum.backends.local.kernels.interface import AttentionShape, GdnShape
-from continuum.backends.local.rope import Rope
+from continuum.backends.local.rope import Rope, why_not_tabled
 from continuum.errors import InvalidRequest, describe
+
+DENSE_FAMILIES = ("llama", "qwen2", "qwen3")
+HYBRID_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+
+
+class NotOnKernels(InvalidRequest):
+    """The checkpoint may be sound, but no family here computes it."""
+
+
+class ExpertsShape(NamedTuple):
+    layers: frozenset[int]
+    """The others have a plain feed-forward."""
+    num_experts: int
+    per_token: int
+    size: int
+    shared_size: int
+    renormalises: bool
+    """Whether the chosen experts' weights are scaled to sum to one."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,9 @@ class Architecture:
     gdn: GdnShape | None
     rope: Rope
     eos_ids: frozenset[int]
+    experts: ExpertsShape | None = None
+    multimodal_config: Any = None
+    """The outer config, if it has a vision tower."""
 
     @property
     def state_shape(self) -> tuple[int, int, int, int]:
@@ -43,28 +64,53 @@ class Architecture:
         )
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_config(folder: Path, *, runs_own_code: bool = False) -> Any:
     try:
-        outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        return _architecture(folder, outer, outer.get_text_config())
+        return AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code)
+    except Exception as error:
+        raise _invalid(folder, error) from error
+
+
+def _invalid(folder: Path, error: Exception) -> InvalidRequest:
+    return InvalidRequest(f"{folder / 'config.json'} is not valid: {describe(error)}")
+
+
+def read_eos_ids(folder: Path, *configs: Any) -> frozenset[int]:
+    given = [getattr(config, "eos_token_id", None) for config in configs]
+    if (generation := folder / "generation_config.json").exists():
+        given.append(read_json(generation).get("eos_token_id"))
+    return frozenset(
+        i for ids in given if ids is not None for i in (ids if isinstance(ids, list) else [ids])
+    )
+
+
+def read_architecture(folder: Path) -> Architecture:
+    family = str(read_json(folder / "config.json").get("model_type")).removesuffix("_text")
+    if family not in (*DENSE_FAMILIES, *HYBRID_FAMILIES):
+        raise NotOnKernels(f"{folder} does not run on the kernels: its model_type is {family!r}")
+    outer = read_config(folder)
+    try:
+        return _architecture(folder, family, outer, outer.get_text_config())
+    except NotOnKernels as error:
+        raise NotOnKernels(f"{folder} does not run on the kernels: {error}") from None
     except InvalidRequest as error:
         raise InvalidRequest(f"{folder} is not supported: {error}") from None
     except Exception as error:
-        raise InvalidRequest(f"{folder / 'config.json'} is not valid: {describe(error)}") from error
+        raise _invalid(folder, error) from error
 
 
-def _architecture(folder: Path, outer: Any, config: Any) -> Architecture:
-    family = config.model_type.removesuffix("_text")
+def _architecture(folder: Path, family: str, outer: Any, config: Any) -> Architecture:
+    is_hybrid = family in HYBRID_FAMILIES
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    supported = (
-        {"full_attention", "linear_attention"} if family == "qwen3_5" else {"full_attention"}
-    )
+    supported = {"full_attention", "linear_attention"} if is_hybrid else {"full_attention"}
     if others := set(kinds) - supported:
-        raise InvalidRequest(f"it has {', '.join(sorted(others))} layers")
+        raise NotOnKernels(f"it has {', '.join(sorted(others))} layers")
     if "full_attention" not in kinds:
-        raise InvalidRequest("it has no full_attention layer")
+        raise NotOnKernels("it has no full_attention layer")
     if config.hidden_act not in ("silu", "swish"):
-        raise InvalidRequest(f"its activation is {config.hidden_act!r}, not 'silu'")
+        raise NotOnKernels(f"its activation is {config.hidden_act!r}, not 'silu'")
+    if objection := why_not_tabled(config):
+        raise NotOnKernels(objection)
 
     heads = config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -81,17 +127,12 @@ def _architecture(folder: Path, outer: Any, config: Any) -> Architecture:
     if heads % attention.kv_heads or (gdn and gdn.value_heads % gdn.key_heads):
         raise InvalidRequest("its heads do not divide evenly among its key heads")
 
-    generation = folder / "generation_config.json"
-    eos = [
-        config.eos_token_id,
-        read_json(generation).get("eos_token_id") if generation.exists() else None,
-    ]
-    rope = Rope(config, head_size, is_partial=family == "qwen3_5")
+    rope = Rope(config, head_size, is_partial=is_hybrid)
     return Architecture(
         family=family,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
+        mlp_size=getattr(config, "intermediate_size", 0),
         context_tokens=rope.context_tokens,
         norm_eps=config.rms_norm_eps,
         ties_embeddings=bool(outer.tie_word_embeddings or config.tie_word_embeddings),
@@ -99,7 +140,24 @@ def _architecture(folder: Path, outer: Any, config: Any) -> Architecture:
         attention=attention,
         gdn=gdn,
         rope=rope,
-        eos_ids=frozenset(
-            i for ids in eos if ids is not None for i in (ids if isinstance(ids, list) else [ids])
-        ),
+        eos_ids=read_eos_ids(folder, config),
+        experts=_experts(config) if getattr(config, "num_experts", 0) and is_hybrid else None,
+        multimodal_config=outer if is_hybrid and hasattr(outer, "vision_config") else None,
+    )
+
+
+def _experts(config: Any) -> ExpertsShape:
+    count, per_token = config.num_experts, config.num_experts_per_tok
+    if not 0 < per_token <= count:
+        raise InvalidRequest(f"it sends each token to {per_token} of {count} experts")
+    every, plain = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
+    is_next = config.model_type == "qwen3_next"
+    layers = range(config.num_hidden_layers)
+    return ExpertsShape(
+        frozenset(n for n in layers if not is_next or ((n + 1) % every == 0 and n not in plain)),
+        count,
+        per_token,
+        config.moe_intermediate_size,
+        config.shared_expert_intermediate_size,
+        renormalises=not is_next or config.norm_topk_prob,
     )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import struct
 from typing import TYPE_CHECKING
 
 from continuum.backends.local.device import choose_device
 from continuum.backends.local.files import ModelFiles, find_folder
-from continuum.calls import Request
+from continuum.backends.local.state_kind import Maker, StateKind, general_numerics
+from continuum.calls import Reason, Request
 from continuum.concurrency import ForkSafe
 from continuum.context import PAGE_TOKENS, StateSpec
 from continuum.context.gdn import resolve_gdn_settings
@@ -20,14 +20,13 @@ from continuum.sizes import check_count
 if TYPE_CHECKING:
     from continuum.backends.local.model import LocalModel
 
-_SHAPE = struct.Struct(">4Q")
-
 
 class LocalBackend(Backend):
     """Runs a hub name (`org/model`, or `org/model@revision`) or a folder in this process.
 
     `kernels` is "cpu" (C, bit-exact), "reference" (torch) or "auto". `threads` defaults to
-    torch's own setting, and `step_tokens` is the size of a chunk of prefill.
+    torch's own setting, and `step_tokens` is the size of a chunk of prefill. A checkpoint's own
+    code is run only with `trust_remote_code`.
     """
 
     def __init__(
@@ -39,6 +38,7 @@ class LocalBackend(Backend):
         *,
         threads: int | None = None,
         step_tokens: int = 256,
+        trust_remote_code: bool = False,
     ) -> None:
         if check_count(step_tokens, "step_tokens") % PAGE_TOKENS:
             raise InvalidRequest(
@@ -48,6 +48,13 @@ class LocalBackend(Backend):
         self.gdn_policy, self.gdn_restore = resolve_gdn_settings(gdn_policy, gdn_restore)
         self.threads = None if threads is None else check_count(threads, "threads")
         self.step_tokens = step_tokens
+        if not isinstance(trust_remote_code, bool):
+            raise InvalidRequest(
+                f"trust_remote_code must be True or False, not {trust_remote_code!r:.80}"
+            )
+        self._trusts_code = trust_remote_code
+        # What was asked for by name never falls back, to `transformers` either.
+        self._needs_kernels = kernels != "auto" or device not in ("auto", "cpu")
         self._loading = ForkSafe(lock_rank=-2)
         self._files: dict[str, ModelFiles] = {}
         self._models: dict[str, LocalModel] = {}
@@ -58,23 +65,30 @@ class LocalBackend(Backend):
             with self._loading.lock:
                 if self._files.get(model) is files:
                     self._models.pop(model, None)
-                    self._files[model] = ModelFiles(find_folder(model, offline), facts)
+                    folder = find_folder(model, offline, trusts_code=self._trusts_code)
+                    self._files[model] = ModelFiles(folder, facts, self._trusts_code)
                 files = self._files[model]
         return files.fingerprint
 
     def submit(self, request: Request, context: Context) -> Events:
         model = self._model(request.model, context)
         job = model.prepare(request, context, self.threads)
-        job.prompt_ids = _SHAPE.pack(*model.state_shape) + pack_tokens(job.prompt)
-        return model.start(job, self._spec(model.state_shape, context))
+        kind = model.network.state_kind()
+        job.prompt_ids = kind.pack() + pack_tokens(job.keyed_history)
+        return model.start(job, self._spec(kind, context))
 
     def probe(self, model: str, prompt: Request | bytes, context: Context) -> Probe:
+        kind: StateKind | None
         if isinstance(prompt, bytes):
-            shape, tokens = _SHAPE.unpack_from(prompt), unpack_tokens(prompt[_SHAPE.size :])
+            kind, packed = StateKind.unpack(prompt)
+            tokens = unpack_tokens(packed)
         else:
             loaded = self._model(model, context)
-            shape, tokens = loaded.state_shape, tuple(loaded.prompts.encode(prompt).ids)
-        spec, lengths = self._spec(shape, context), [(0, 0)]
+            kind = loaded.network.known_state_kind
+            tokens = tuple(loaded.prompts.encode(prompt).keyed_ids)
+        if kind is None or not kind.is_reusable:
+            return Probe(len(tokens), miss=Reason.NOT_APPLICABLE if kind else Reason.NOT_NEEDED)
+        spec, lengths = self._spec(kind, context), [(0, 0)]
         if context.policy.kind is not ReusePolicyKind.NEVER:
             if coordinator := context.cache.find(spec):
                 lengths.append(coordinator.probe(context.namespace, tokens))
@@ -87,7 +101,9 @@ class LocalBackend(Backend):
         # Until a step has had to compute, the coming ones may all be stored replies too.
         loaded = self._models.get(model)
         if loaded and context.identity.endswith(loaded.files.fingerprint):
-            loaded.foresee(context, self._spec(loaded.state_shape, context))
+            kind = loaded.network.known_state_kind
+            if kind and kind.is_reusable:
+                loaded.foresee(context, self._spec(kind, context))
 
     def _model(self, name: str, context: Context) -> LocalModel:
         """Reads the config and the tokenizer, but not the weights."""
@@ -95,11 +111,14 @@ class LocalBackend(Backend):
             from continuum.backends.local.model import LocalModel
 
             if name not in self._models:
-                self._models[name] = LocalModel(self._files[name], self.device)
+                self._models[name] = LocalModel(self._files[name], self.device, self._needs_kernels)
             if not context.identity.endswith(self._files[name].fingerprint):
                 raise InvalidRequest(f"the files of {name!r} changed during the call")
             return self._models[name]
 
-    def _spec(self, shape: tuple[int, int, int, int], context: Context) -> StateSpec:
-        policy = (self.gdn_policy, self.gdn_restore) if shape[2] else ("planned", "exact")
-        return StateSpec(context.identity, self.device.numerics, *shape, *policy, self.step_tokens)
+    def _spec(self, kind: StateKind, context: Context) -> StateSpec:
+        numerics = self.device.numerics if kind.maker is Maker.KERNELS else general_numerics()
+        policy = (
+            (self.gdn_policy, self.gdn_restore) if kind.has_checkpoints else ("planned", "exact")
+        )
+        return StateSpec(context.identity, numerics, *kind.shape, *policy, self.step_tokens)

@@ -45,7 +45,7 @@ class Device:
         from continuum.backends.local.runner import Runner
 
         assert isinstance(pool, HostPool)
-        return Runner(decoder, arch.rope, spec, pool)
+        return Runner(decoder, arch.rope, pool)
 
 
 def choose_device(device: str, kernels: str) -> Device:

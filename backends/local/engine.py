@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from continuum.backends.local.foresight import Foresight
 from continuum.backends.local.job import Job
-from continuum.backends.local.runner import Chunk, Runner
+from continuum.backends.local.network import RunsChunks
+from continuum.backends.local.runner import Chunk
 from continuum.backends.local.scheduler import Scheduler
 from continuum.errors import BackendError, Cancelled, ContinuumError, describe
 from continuum.protocols import Context
@@ -36,7 +37,7 @@ class Engine:
         self,
         scheduler: Scheduler,
         foresight: Foresight,
-        make_runner: Callable[[], Runner],
+        make_runner: Callable[[], RunsChunks],
         speed: PrefillSpeed,
         lock: threading.RLock,
         retire: Callable[[], object],
@@ -46,7 +47,7 @@ class Engine:
         self._retire, self._arrived = retire, threading.Condition(lock)
         self._speed = speed
         self._inbox: list[Job | Context] = []
-        self._runner: Runner | None = None
+        self._runner: RunsChunks | None = None
         self._is_stopping = False
         self._thread = threading.Thread(target=self._serve, name="continuum-engine", daemon=True)
         _live.add(self)
@@ -61,13 +62,26 @@ class Engine:
         while (inbox := self._collect()) is not None:
             try:
                 self._receive(inbox)
-                if chunks := self._scheduler.schedule():
+                if chunks := self._with_images(self._scheduler.schedule()):
                     self._step(chunks)
                 elif self._scheduler.waiting:
                     with self._arrived:
                         self._arrived.wait(WAIT_FOR_ROOM_SECONDS)
             except Exception as error:
                 self._fail_all(error)
+
+    def _with_images(self, chunks: dict[Job, Chunk]) -> dict[Job, Chunk]:
+        """Only an image with rows in this step is encoded. If that fails, so does its job alone."""
+        for job, chunk in list(chunks.items()):
+            if job.images:
+                began = time.perf_counter()
+                try:
+                    chunks[job] = job.images.fill(chunk)
+                except Exception as error:
+                    del chunks[job]
+                    self._scheduler.end(job, _reported(error))
+                job.seconds += time.perf_counter() - began
+        return chunks
 
     def _step(self, chunks: dict[Job, Chunk]) -> None:
         self._runner = self._runner or self._make_runner()

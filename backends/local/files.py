@@ -13,8 +13,6 @@ from continuum.errors import BackendError, InvalidRequest
 from continuum.keys import digest
 from continuum.protocols import Facts
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text")
-
 _SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -24,10 +22,13 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "adapter_config.json",
     "model.safetensors.index.json",
 )
-_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")  # read only without tokenizer.json
+_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model")
+"""Read only without tokenizer.json."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -54,10 +55,34 @@ def check_supported(folder: Path) -> None:
                 f"{folder} is a quantised checkpoint (quantization_config: {method}); "
                 "only bf16, fp16 and fp32 weights are supported"
             )
-    if config.get("model_type") not in FAMILIES:
+
+
+def own_code(folder: Path) -> list[str]:
+    """The classes of its own that a checkpoint asks `transformers` to import."""
+    settings = [folder / "config.json", folder / "tokenizer_config.json"]
+    maps = [read_json(path).get("auto_map") or {} for path in settings if path.exists()]
+    named = [n for each in maps for n in (each.values() if isinstance(each, dict) else [each])]
+    return [str(one) for n in named for one in (n if isinstance(n, list) else [n]) if one]
+
+
+def check_causal(folder: Path, trusts_code: bool) -> None:
+    """That `transformers` has a causal language model for it, or may use the checkpoint's own."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    config = read_json(folder / "config.json")
+    if config.get("is_encoder_decoder"):
+        raise InvalidRequest(f"{folder} is an encoder-decoder, not a causal language model")
+    if (kind := str(config.get("model_type"))) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return
+    if not own_code(folder):
         raise InvalidRequest(
-            f"{folder} has the unsupported model_type {config.get('model_type')!r}; "
-            f"supported are {', '.join(FAMILIES)}"
+            f"{folder} has the model_type {kind!r}, which is no causal language model that "
+            "transformers knows"
+        )
+    if not trusts_code:
+        raise InvalidRequest(
+            f"{folder} needs code of its own for the model_type {kind!r}; if you trust that code, "
+            "use LocalBackend(trust_remote_code=True)"
         )
 
 
@@ -75,7 +100,9 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def find_folder(name: str, offline: bool, *, needs_weights: bool = True) -> Path:
+def find_folder(
+    name: str, offline: bool, *, needs_weights: bool = True, trusts_code: bool = False
+) -> Path:
     """A folder of that name, else the hub's cache, else a download."""
     folder = Path(name).expanduser()
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
@@ -91,15 +118,18 @@ def find_folder(name: str, offline: bool, *, needs_weights: bool = True) -> Path
         if isinstance(config, str):
             folder = Path(config).parent
             needed = weight_files(folder) if needs_weights else ["tokenizer.json"]
+            if trusts_code:
+                needed += [f"{each.partition('.')[0]}.py" for each in own_code(folder)]
             if all((folder / file).exists() for file in ("tokenizer_config.json", *needed)):
                 return folder
         if offline:
             raise InvalidRequest(f"{name!r} has not been downloaded")
         # The small files first, so that an unsupported model costs no large download.
-        small = [*_SETTINGS, *_VOCABULARIES]
+        small = [*_SETTINGS, *_VOCABULARIES, *(["*.py"] if trusts_code else [])]
         folder = Path(hub.snapshot_download(repo, revision=revision or None, allow_patterns=small))
         if needs_weights:
             check_supported(folder)
+            check_causal(folder, trusts_code)
             hub.snapshot_download(repo, revision=folder.name, allow_patterns=weight_files(folder))
     except InvalidRequest:
         raise
@@ -124,8 +154,15 @@ def _signature(path: str) -> tuple[int, ...] | None:
 class ModelFiles:
     """A checkpoint's folder as it was when it was fingerprinted."""
 
-    def __init__(self, folder: Path, facts: Facts) -> None:
+    def __init__(self, folder: Path, facts: Facts, trusts_code: bool = False) -> None:
         check_supported(folder)
+        classes = own_code(folder) if trusts_code else []
+        if foreign := next((each for each in classes if "--" in each), None):
+            raise InvalidRequest(
+                f"{folder} asks for {foreign}, code in another repository, which could change "
+                "unnoticed; copy it into the folder"
+            )
+        self.runs_own_code = bool(classes)
         self.folder, self.weights = folder, weight_files(folder)
         for name in self.weights:
             if not (folder / name).is_file():
@@ -135,6 +172,7 @@ class ModelFiles:
         paths = [
             *(folder / name for name in (*_SETTINGS, *vocabularies, *self.weights)),
             *templates,
+            *(sorted(folder.glob("*.py")) if self.runs_own_code else ()),
         ]
         self._signatures = {str(path): _signature(str(path)) for path in paths}
         present = [
@@ -153,9 +191,8 @@ class ModelFiles:
 
 
 def _content_digest(path: Path, signature: tuple[int, ...], facts: Facts) -> str:
-    key = f"sha256 of {str(path)!a}"
-    known_signature, _, known = (facts.recall(key) or "").rpartition(" ")
-    if known_signature == str(signature):
+    key = f"sha256 of {str(path)!a} {signature}"
+    if known := facts.recall(key):
         return known
     # A second edit within one tick of the file system's clock would leave the ctime as it is.
     changed_ns = signature[-1]
@@ -166,5 +203,5 @@ def _content_digest(path: Path, signature: tuple[int, ...], facts: Facts) -> str
             content = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InvalidRequest(f"{path} cannot be read: {error}") from error
-    facts.remember(key, f"{signature} {content}")
+    facts.remember(key, content)
     return content

@@ -6,6 +6,8 @@ import queue
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from continuum.backends.local.grammar import Constraint
+from continuum.backends.local.images import PromptImages
 from continuum.backends.local.options import Options
 from continuum.backends.local.parsing import OutputParser
 from continuum.backends.local.sampler import Logits, top_logprobs
@@ -29,6 +31,8 @@ class Job:
     threads: int
     detokenizer: Detokenizer
     parser: OutputParser
+    constraint: Constraint | None = None
+    images: PromptImages | None = None
     prompt_ids: bytes = b""
 
     request: ContextCacheRequest | None = None
@@ -59,6 +63,13 @@ class Job:
         return self.is_abandoned or self.context.cancellation.requested
 
     @property
+    def keyed_history(self) -> list[int]:
+        """As the cache knows it: with each image's key in place of its placeholders."""
+        if self.images is None:
+            return self.history
+        return self.images.keyed_prompt + self.history[len(self.prompt) :]
+
+    @property
     def _tier(self) -> str:
         if not (self.found and self.prefix_hit_len):
             return "backend"
@@ -72,15 +83,17 @@ class Job:
     def sample(self, logits: Logits) -> None:
         """Adds the next token, and decides whether it is the last."""
         position = len(self.history) - len(self.prompt)
-        self.history.append(token := self.options.sampler.draw(logits, position))
+        allowed = self.constraint.mask(logits) if self.constraint else logits
+        self.history.append(token := self.options.sampler.draw(allowed, position))
         if self.options.logprobs is not None:
             self._logprobs.append(top_logprobs(logits, self.options.logprobs))
         is_eos = token in self.eos_ids and not self.options.ignore_eos
-        is_last = is_eos or position + 1 == self.max_tokens
+        is_whole = is_eos or (self.constraint is not None and self.constraint.completes(token))
+        is_last = is_whole or position + 1 == self.max_tokens
         text = "" if is_eos else self.detokenizer.push(token)
         text = self._stops.push(text + self.detokenizer.flush() if is_last else text, is_last)
         if is_last or self._stops.has_stopped:
-            self.finish_reason = "stop" if is_eos or self._stops.has_stopped else "length"
+            self.finish_reason = "stop" if is_whole or self._stops.has_stopped else "length"
             self.slots.finished.add(0)
         for delta in self.parser.push(text, self.finish_reason is not None):
             if self.context.streams:

@@ -17,6 +17,7 @@ DEFAULT_MAX_TOKENS = 1024
 _IMPLEMENTED = {
     *("max_tokens", "max_completion_tokens", "stop", "ignore_eos", "logprobs", "top_logprobs"),
     *("temperature", "top_p", "top_k", "seed", "tools", "chat_template_kwargs"),
+    *("response_format", "tool_choice", "parallel_tool_calls"),
 }
 _LABELS = {"user", "metadata", "store", "prompt_cache_key", "safety_identifier", "service_tier"}
 _NEUTRAL: dict[str, Any] = {
@@ -25,9 +26,6 @@ _NEUTRAL: dict[str, Any] = {
     "presence_penalty": 0,
     "repetition_penalty": 1,
     "logit_bias": {},
-    "tool_choice": "auto",
-    "parallel_tool_calls": True,
-    "response_format": {"type": "text"},
 }
 
 

@@ -17,6 +17,9 @@ THINK, END_THINK, CALL, END_CALL = MARKERS = ("<think>", "</think>", "<tool_call
 
 _XML_CALL = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_JSON_TO_END_CALL = re.compile(rf'\s*\{{(?:"(?:[^"\\]|\\.)*+"|[^"])*?(?={END_CALL})', re.DOTALL)
+
+_State = Literal["start", "reasoning", "answer", "json", "text", "call"]
 
 
 class OutputParser:
@@ -26,11 +29,19 @@ class OutputParser:
     or XML (Qwen3.5), or a reply that is one JSON call (Llama 3). What does not parse stays text.
     """
 
-    def __init__(self, prompt: str | None, tools: Sequence[dict[str, Any]]) -> None:
-        """With no chat prompt, everything is text."""
+    def __init__(
+        self,
+        prompt: str | None,
+        tools: Sequence[dict[str, Any]],
+        *,
+        reads_bare_call: bool = True,
+        answer_is_json: bool = False,
+    ) -> None:
+        """With no chat prompt, everything is text. A JSON answer is not searched for tags."""
+        self._reads_bare_call, self._answer_is_json = reads_bare_call, answer_is_json
         self._prompt = prompt or ""
         self._functions = {t["function"]["name"]: t["function"] for t in tools if t.get("function")}
-        self._state: Literal["start", "reasoning", "answer", "json", "text", "call"] = "start"
+        self._state: _State = "start"
         if prompt is None:
             self._state = "text"
         elif prompt.rstrip().endswith(THINK):
@@ -74,7 +85,10 @@ class OutputParser:
         self._held = self._held.lstrip() if self._has_thought else self._held
         if not self._held.strip() and not is_last:
             return False
-        self._state = "json" if self._functions and self._held.lstrip().startswith("{") else "text"
+        first = self._held.lstrip()[:1]
+        self._answer_is_json &= first != "<"
+        may_call = self._functions and self._reads_bare_call
+        self._state = "json" if may_call and first == "{" else "text"
         return True
 
     def _read_json(self, deltas: list[Delta], is_last: bool) -> bool:
@@ -87,7 +101,7 @@ class OutputParser:
         return is_last
 
     def _read_text(self, deltas: list[Delta], is_last: bool) -> bool:
-        if not self._functions:
+        if not self._functions or self._answer_is_json:
             sure, self._held, has_call = self._held, "", False
         else:
             sure, has_call = self._take_until(CALL, is_last)
@@ -98,6 +112,12 @@ class OutputParser:
 
     def _read_call(self, deltas: list[Delta], is_last: bool) -> bool:
         body, end, rest = self._held.partition(END_CALL)
+        if end and body.lstrip().startswith("{"):
+            # The first closing tag may stand inside one of the call's strings.
+            if (whole := _JSON_TO_END_CALL.match(self._held)) is None and not is_last:
+                return False
+            if whole and self._parse(whole[0]):
+                body, rest = whole[0], self._held[whole.end() + len(END_CALL) :]
         if not end and not is_last:
             return False
         if call := self._parse(body):

@@ -7,12 +7,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
 from transformers import AutoTokenizer
 
 from continuum.backends.local.files import has_tokenizer
+from continuum.backends.local.images import Placed, image_urls, keyed
 from continuum.backends.local.template import ChatTemplate
 from continuum.calls import Message, Request
 from continuum.concurrency import ForkSafe
@@ -20,8 +21,12 @@ from continuum.errors import InvalidRequest, describe
 from continuum.keys import common_prefix_len, digest
 from continuum.protocols import UNKNOWN
 
+if TYPE_CHECKING:
+    from continuum.backends.local.vision import Vision
+
 MIN_PARAGRAPH_TOKENS = 64
 """A user message's last paragraph earns a checkpoint if at least this much comes before it."""
+MAX_IMAGE_CHECKPOINTS = 4
 _REMEMBERED_PROMPTS, _REMEMBERED_TOKENS = 64, 2**18
 
 
@@ -30,13 +35,28 @@ class Encoded(NamedTuple):
     text: str = ""
     ends: Sequence[int] = ()
     """Where in the text each token ends."""
+    images: Sequence[Placed] = ()
+    keyed: list[int] | None = None
+
+    @property
+    def keyed_ids(self) -> list[int]:
+        """As the cache knows them: with each image's key in place of its placeholders."""
+        return self.keyed or self.ids
 
     def tokens_within(self, num_chars: int) -> int:
         return bisect_right(self.ends, num_chars)
 
 
 class Prompts:
-    def __init__(self, folder: Path, vocab_size: int, context_tokens: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        vocab_size: int,
+        context_tokens: int,
+        vision: Vision | None = None,
+        runs_own_code: bool = False,
+    ) -> None:
+        self._vision = vision
         self._folder, self._vocab_size, self._context_tokens = (
             folder,
             vocab_size,
@@ -46,10 +66,11 @@ class Prompts:
         self._guard = ForkSafe()
         self.tokenizer: Any = None
         """The `tokenizers` object; None for a checkpoint that takes only token ids."""
+        self.template: ChatTemplate | None = None
         self.eos_ids: set[int] = set()
         if has_tokenizer(folder):
             try:
-                full = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                full = AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_own_code)
                 self.tokenizer = full.backend_tokenizer
             except Exception as error:
                 raise InvalidRequest(
@@ -58,7 +79,8 @@ class Prompts:
             self.tokenizer.no_truncation()
             self.tokenizer.no_padding()
             self.eos_ids = {full.eos_token_id} - {None}
-            self._template = ChatTemplate(full, str(folder))
+            marker = vision.marker(self.tokenizer) if vision else None
+            self.template = ChatTemplate(full, str(folder), marker)
 
     def encode(self, request: Request) -> Encoded:
         encoded = (
@@ -75,7 +97,7 @@ class Prompts:
         return encoded
 
     def _encode(self, request: Request, *, foreseen: bool = False) -> Encoded:
-        if self.tokenizer is None:
+        if self.template is None:
             raise InvalidRequest(f"{self._folder} has no tokenizer; give generate token ids")
         shaping = [request.options.get(name) for name in ("tools", "chat_template_kwargs")]
         key = digest(orjson.dumps([request.prompt, request.messages, shaping, foreseen]))
@@ -84,7 +106,7 @@ class Prompts:
             text = (
                 str(request.prompt)
                 if is_raw
-                else self._template.render(request.messages, request.options, quiet=foreseen)
+                else self.template.render(request.messages, request.options, quiet=foreseen)
             )
             text = text.partition(UNKNOWN)[0] if foreseen else text
             if len(text) > 8 * self._context_tokens and len(text) > self._most_chars:
@@ -98,7 +120,36 @@ class Prompts:
                 sum(len(each.ids) for each in self._recent.values()) > _REMEMBERED_TOKENS
             ):
                 self._recent.popitem(last=False)
-        return encoded
+        # Only now, so that what is remembered holds no image.
+        urls = image_urls(request.messages) if self._vision else {}
+        return self._with_images(encoded, urls, foreseen) if urls else encoded
+
+    def _with_images(self, plain: Encoded, urls: dict[str, str], foreseen: bool) -> Encoded:
+        """The template writes one placeholder for an image, which fills many positions."""
+        assert self._vision
+        token = self._vision.token_id
+        places = [at for at, each in enumerate(plain.ids) if each == token]
+        if len(places) != len(urls) and not (foreseen and len(places) < len(urls)):
+            raise InvalidRequest(
+                f"the prompt has {len(places)} image placeholders for {len(urls)} images; "
+                f"text beside an image must not contain {self.tokenizer.id_to_token(token)}"
+            )
+        ids, ends, images, done = list[int](), list[int](), [], 0
+        for at, (where, url) in zip(places, urls.items(), strict=False):
+            ids += plain.ids[done:at]
+            ends += plain.ends[done:at]
+            if foreseen and UNKNOWN in url:
+                done = len(plain.ids)
+                break
+            image, done = self._vision.measure(url, where), at + 1
+            images.append(Placed(len(ids), image))
+            ids += [token] * image.num_tokens
+            ends += [plain.ends[at]] * image.num_tokens
+            if len(ids) >= self._context_tokens:
+                raise self._too_long(f"{len(ids)} tokens by the end of the image in {where}")
+        ids += plain.ids[done:]
+        ends += plain.ends[done:]
+        return Encoded(ids, plain.text, ends, images, keyed(ids, images, token))
 
     @cached_property
     def _most_chars(self) -> int:
@@ -120,20 +171,26 @@ class Prompts:
             except InvalidRequest:
                 continue  # it will fail in its turn
             # White space at the end may join the first word of what follows.
-            prefixes.append(encoded.ids[: encoded.tokens_within(len(encoded.text.rstrip(" ")))])
+            num_sure = encoded.tokens_within(len(encoded.text.rstrip(" ")))
+            prefixes.append(encoded.keyed_ids[:num_sure])
         return prefixes
 
     def resume_points(
         self, request: Request, encoded: Encoded, forecast: Iterable[Request]
     ) -> set[int]:
         """Where a hybrid model should save state, besides at the ends of prompt and reply."""
-        points = {common_prefix_len(encoded.ids, other) for other in self.known_prefixes(forecast)}
+        foreseen = self.known_prefixes(forecast)
+        points = {common_prefix_len(encoded.keyed_ids, other) for other in foreseen}
         if request.prompt is not None:
             return points
+        if newest := encoded.images[-MAX_IMAGE_CHECKPOINTS:]:
+            # Another image may come after the same text, or another question after this image.
+            points |= {*(placed.start for placed in newest), newest[-1].end}
 
         def shared_chars(messages: list[Message]) -> int:
+            assert self.template
             try:
-                other = self._template.render(messages, request.options, quiet=True)
+                other = self.template.render(messages, request.options, quiet=True)
             except InvalidRequest:
                 return 0
             return common_prefix_len(encoded.text, other)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from continuum.backends.local.kernels.interface import Positions
+from continuum.backends.local.kernels.interface import Array, Positions
 from continuum.backends.local.models.decoder import Batch, Decoder, Run
 from continuum.backends.local.rope import Rope
-from continuum.context import GdnCachePlan, StateSpec
-from continuum.tiers.host_pool import HostPool
+from continuum.context import GdnCachePlan
 
 
 class Chunk(NamedTuple):
@@ -25,34 +25,54 @@ class Chunk(NamedTuple):
     plan: GdnCachePlan
     num_logits: int
     """How many of the last tokens need their logits."""
+    places: NDArray[np.int32] | None = None
+    """For RoPE, [time, row, column][token], if images make that differ from a token's position."""
+    features: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    """(first token of the chunk, the rows that take the place of embeddings from there on)"""
+
+
+class Memory(Protocol):
+    """What a runner needs of a pool."""
+
+    def by_layer(self, is_state: bool) -> Array:
+        """[layer][handle][floats]"""
+
+    def copy(self, is_state: bool, source: int, destination: int) -> None: ...
+
+    def discard(self, is_state: bool, handle: int) -> None: ...
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, rope: Rope, spec: StateSpec, pool: HostPool) -> None:
+    def __init__(self, decoder: Decoder, rope: Rope, pool: Memory) -> None:
         self._decoder, self._rope, self._pool = decoder, rope, pool
-        self._pages = _by_layer(pool, False, spec.attention_layers, spec.page_layer_bytes)
-        self._states = _by_layer(pool, True, spec.recurrent_layers, spec.checkpoint_layer_bytes)
+        self._pages, self._states = pool.by_layer(False), pool.by_layer(True)
 
     def run(self, chunks: Sequence[Chunk], threads: int) -> NDArray[np.float32]:
         """The logits that the chunks need, in their order."""
         ids: list[int] = []
-        spans, table, places, runs, logit_rows = [], list[int](), [], [], []
+        spans, table, features, runs, logit_rows = [], list[int](), [], [], list[int]()
         for chunk in chunks:
             if chunk.state is not None:
                 self._prepare_state(chunk.state, chunk)
                 runs += _runs(len(ids), chunk.state, chunk)
             spans.append((len(ids), len(chunk.tokens), chunk.start, len(table)))
-            places.append(np.arange(chunk.start, chunk.start + len(chunk.tokens), dtype=np.int32))
+            features += [(len(ids) + first, rows) for first, rows in chunk.features]
             ids += chunk.tokens
             table += chunk.pages
             logit_rows += range(len(ids) - chunk.num_logits, len(ids))
-        kernels = self._decoder.kernels
-        kernels.threads = threads
-        cos, sin = map(kernels.array, self._rope.at(np.concatenate(places)))
+        self._decoder.kernels.threads = threads
+        cos, sin = self._rope.at(rope_places(chunks))
         positions = Positions(np.array(spans, np.int32), np.array(table, np.int32), cos, sin)
-        pages, states = kernels.array(self._pages), kernels.array(self._states)
-        batch = Batch(np.array(ids, np.int32), positions, pages, states, runs, logit_rows)
-        return self._decoder(batch)
+        pages, states = self._pages, self._states
+        batch = Batch(np.array(ids, np.int32), positions, pages, states, runs, logit_rows, features)
+        return self._forward(batch)
+
+    def _forward(self, batch: Batch) -> NDArray[np.float32]:
+        """A device's runner has its own way from the host's arrays to the kernels'."""
+        array, at = self._decoder.kernels.array, batch.positions
+        at = at._replace(cos=array(at.cos), sin=array(at.sin))
+        pages, states = array(batch.pages), array(batch.states)
+        return self._decoder(replace(batch, positions=at, pages=pages, states=states))
 
     def _prepare_state(self, state: int, chunk: Chunk) -> None:
         for handle in chunk.plan.evict_keys:
@@ -61,6 +81,18 @@ class Runner:
             self._pool.copy(True, chunk.plan.restore_key, state)
         elif chunk.start == 0:
             self._states[:, state] = 0
+
+
+def rope_places(chunks: Sequence[Chunk]) -> NDArray[np.int32]:
+    places = [
+        np.arange(c.start, c.start + len(c.tokens), dtype=np.int32)
+        if c.places is None
+        else c.places
+        for c in chunks
+    ]
+    if any(each.ndim == 2 for each in places):
+        places = [np.broadcast_to(each, (3, each.shape[-1])) for each in places]
+    return np.concatenate(places, axis=-1)
 
 
 def _runs(first_row: int, state: int, chunk: Chunk) -> list[Run]:
@@ -72,11 +104,3 @@ def _runs(first_row: int, state: int, chunk: Chunk) -> list[Run]:
         Run(slice(first_row + start, first_row + end), state, ends[end])
         for start, end in zip(starts, ends, strict=False)
     ]
-
-
-def _by_layer(pool: HostPool, is_state: bool, layers: int, layer_bytes: int) -> NDArray[np.float32]:
-    """A view of the pool as [layer][handle][floats]."""
-    shape = (layers, pool.counts[is_state], layer_bytes // 4)
-    return np.ndarray(
-        shape, np.float32, pool.regions[is_state], 0, (layer_bytes, pool.block_bytes[is_state], 4)
-    )

@@ -114,7 +114,7 @@ class Scheduler:
         """Keeps a waiting job's cached prefix from eviction, and says how long it is."""
         self._unwant(job)
         if job.context.policy.kind is not ReusePolicyKind.NEVER:
-            job.wanted = self.cache.want(job.context.namespace, job.history)
+            job.wanted = self.cache.want(job.context.namespace, job.keyed_history)
         return job.wanted.position if job.wanted else 0
 
     def _unwant(self, job: Job) -> None:
@@ -130,7 +130,8 @@ class Scheduler:
                 and other.is_prefilling
                 and other.context.namespace == job.context.namespace
             ):
-                shared = min(common_prefix_len(job.history, other.history), len(job.history) - 1)
+                shared = common_prefix_len(job.keyed_history, other.keyed_history)
+                shared = min(shared, len(job.history) - 1)
                 worth = max(cached + MIN_SHARED_TOKENS, other.request.computed_length(0) + 1)
                 is_worth_it = shared >= worth and job.context.policy.should_attempt((), shared)
                 if is_worth_it and other.request.offer_prefix(0, shared) >= worth:
@@ -144,9 +145,12 @@ class Scheduler:
             len(job.history), len(job.resume_points) + 3
         ):
             context.layers.flush()  # state that is waiting to be written cannot be evicted
-        was_evicted = cache.was_evicted(context.namespace, job.history)
-        demand = CacheDemand(context.namespace, context.policy, [job.resume_points])
-        request = ContextCacheRequest.begin(cache, demand, job.slots, False, job.headroom)
+        was_evicted = cache.was_evicted(context.namespace, job.keyed_history)
+        media, media_ids = job.images.media(job.history) if job.images else ((), ())
+        demand = CacheDemand(context.namespace, context.policy, [job.resume_points], [media])
+        request = ContextCacheRequest.begin(
+            cache, demand, job.slots, False, job.headroom, media_ids
+        )
         if request is None:
             return False
         self.waiting.remove(job)

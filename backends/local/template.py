@@ -20,8 +20,10 @@ _MARK = "mark7f3a"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, model_name: str) -> None:
+    def __init__(self, tokenizer: Any, model_name: str, image_marker: str | None = None) -> None:
+        """`image_marker` is the text that stands for an image, if the model reads them."""
         self._tokenizer, self._model_name = tokenizer, model_name
+        self._image_marker = image_marker
         self._has_warned = False
 
     def render(
@@ -36,7 +38,8 @@ class ChatTemplate:
             raise InvalidRequest(
                 "chat_template_kwargs must be a dict of the template's own variables"
             )
-        plain, tools = [_plain(m, index) for index, m in enumerate(messages)], options.get("tools")
+        plain = [_plain(m, index, self._image_marker) for index, m in enumerate(messages)]
+        tools = options.get("tools")
         used = {message["role"] for message in plain}
         used |= {"tool_calls" for message in plain if message.get("tool_calls")}
         if inline := self._ignored & (used | {"tools", "system"} if tools else used):
@@ -53,6 +56,15 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"the chat template refused the messages: {describe(error)}"
             ) from error
+
+    def mentions(self, marker: str) -> bool:
+        source = self._tokenizer.chat_template or ""
+        return marker in ("".join(source.values()) if isinstance(source, dict) else source)
+
+    @property
+    def tags_calls(self) -> bool:
+        """Whether the prompt teaches `<tool_call>` tags, rather than a reply that is one call."""
+        return "tools" in self._ignored or self.mentions("<tool_call>")
 
     def _apply(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
         text: str = self._tokenizer.apply_chat_template(
@@ -96,15 +108,27 @@ class ChatTemplate:
             return False
 
 
-def _plain(message: Message, index: int) -> Message:
+def _joined(parts: list[dict[str, Any]], index: int, image_marker: str | None) -> str:
+    text, was_text = "", False
+    for part in parts:
+        if is_text := part["type"] == "text":
+            text += "\n" * was_text + part["text"]
+        elif part["type"] == "image_url" and image_marker:
+            text += image_marker
+        else:
+            raise InvalidRequest(
+                f"messages[{index}] has a part of type {part['type']!r}; this model reads only "
+                + ("text and image_url parts" if image_marker else "text")
+            )
+        was_text = is_text
+    return text
+
+
+def _plain(message: Message, index: int, image_marker: str | None) -> Message:
     """As templates expect it: the content one string, and a call's arguments an object."""
     content = message.get("content") or ""
     if isinstance(content, list):
-        if other := next((part["type"] for part in content if part["type"] != "text"), None):
-            raise InvalidRequest(
-                f"messages[{index}] has a part of type {other!r}; this model reads only text"
-            )
-        content = "\n".join(part["text"] for part in content)
+        content = _joined(content, index, image_marker)
     role = "system" if message["role"] == "developer" else message["role"]
     plain = {name: value for name, value in message.items() if value not in (None, [])}
     plain |= {"role": role, "content": content}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,11 +21,12 @@ class Linear(NamedTuple):
     bias: Array | None
 
 
-class Weights:
-    """Names are relative to the text model, wherever the checkpoint's layout puts that."""
+class Tensors:
+    """The text model's names are relative to it, wherever the checkpoint's layout puts that."""
 
-    def __init__(self, files: ModelFiles, kernels: Kernels) -> None:
-        self.kernels, self._folder = kernels, files.folder
+    def __init__(self, files: ModelFiles) -> None:
+        self._folder = files.folder
+        self._derived: dict[str, Callable[[], torch.Tensor]] = {}
         paths: dict[str, Path] = {}
         for name in files.weights:
             with self._open(files.folder / name) as file:
@@ -34,7 +35,11 @@ class Weights:
         self._places = {name.removeprefix(trunk): (path, name) for name, path in paths.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._places or name in self._derived
+
+    def derive(self, name: str, make: Callable[[], torch.Tensor]) -> None:
+        """Offers a tensor that this checkpoint's layout keeps as a part of another."""
+        self._derived[name] = make
 
     def _open(self, path: Path) -> Any:
         try:
@@ -42,23 +47,37 @@ class Weights:
         except (OSError, SafetensorError) as error:
             raise InvalidRequest(f"{path} is not a readable safetensors file: {error}") from error
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+    def stored(self, name: str, index: int | None = None) -> torch.Tensor:
+        """In whatever shape it has; with `index`, only that one of a stack is read."""
         if name not in self._places:
             raise InvalidRequest(f"the checkpoint in {self._folder} lacks the weight {name}")
         path, full_name = self._places[name]
         # Opened anew each time, so that the file's pages are not held beside the packed copy.
         with self._open(path) as file:
-            tensor: torch.Tensor = file.get_tensor(full_name)
+            part = file.get_slice(full_name)
+            if index is not None and index >= (part.get_shape() or [0])[0]:
+                raise InvalidRequest(f"{full_name} in {path} has fewer parts than config.json says")
+            tensor: torch.Tensor = file.get_tensor(full_name) if index is None else part[index]
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise InvalidRequest(
                 f"{full_name} in {path} is {tensor.dtype}; quantised weights are not supported"
             )
+        return tensor
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        tensor = self._derived[name]() if name in self._derived else self.stored(name)
         if tensor.shape != shape:
             raise InvalidRequest(
-                f"{full_name} in {path} has the shape {tuple(tensor.shape)}, "
+                f"{name} in {self._folder} has the shape {tuple(tensor.shape)}, "
                 f"but config.json implies {shape}"
             )
         return tensor
+
+
+class Weights(Tensors):
+    def __init__(self, files: ModelFiles, kernels: Kernels) -> None:
+        super().__init__(files)
+        self.kernels = kernels
 
     def constant(self, tensor: torch.Tensor) -> Array:
         return self.kernels.array(tensor.float().numpy().copy())

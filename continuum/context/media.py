@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from continuum.errors import InvalidRequest
 from continuum.keys import digest
 
+MAX_IMAGE_BYTES = 20 * 10**6
+
 
 @dataclass(frozen=True, slots=True)
 class MediaItem:

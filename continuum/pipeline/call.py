@@ -11,6 +11,7 @@ import orjson
 from continuum.calls import Reply, Request, ReuseStepRecord
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, one_spelling
+from continuum.pipeline.inputs import inline_images, plain_format
 from continuum.protocols import Backend
 from continuum.wire.dialect import links_media
 
@@ -88,12 +89,16 @@ def make_call(kind: str, content: object, options: Mapping[str, Any], namespace:
     model = ours.pop("model", None)
     if not isinstance(model, str):
         raise InvalidRequest(f"model must be 'backend:name', not {model!r:.80}")
-    call = _assemble(model, kind, content, theirs, ours, namespace)
-    if kind == "messages" and isinstance(content, list | tuple):
-        for message in content:
-            if one_spelling(message) is not message:
-                call.keyed_body = canonical_request(kind, [*map(one_spelling, content)], theirs)
-                break
+    if "response_format" in theirs:
+        theirs["response_format"] = plain_format(theirs["response_format"])
+    if kind != "messages" or not isinstance(content, list | tuple):
+        return _assemble(model, kind, content, theirs, ours, namespace)
+    messages = inline_images(content)
+    call = _assemble(model, kind, messages, theirs, ours, namespace)
+    for message in messages:
+        if one_spelling(message) is not message:
+            call.keyed_body = canonical_request(kind, [*map(one_spelling, messages)], theirs)
+            break
     return call
 
 

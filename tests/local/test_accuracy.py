@@ -30,6 +30,16 @@ CHECKPOINTS = {
     "qwen3.5": ("qwen3_5", {}),
     "qwen3.5, biases, bf16": ("qwen3_5", {"attention_bias": True, "dtype": "bfloat16"}),
     "qwen3.5, multimodal layout": ("qwen3_5", {"multimodal": True}),
+    "qwen3.5 with experts": ("qwen3_5_moe", {}),
+    "qwen3.5 with stacked experts, multimodal layout, bf16": (
+        "qwen3_5_moe",
+        {"stacks_experts": True, "multimodal": True, "dtype": "bfloat16"},
+    ),
+    "qwen3-next": ("qwen3_next", {}),
+    "qwen3-next, some plain layers, weights not renormalised": (
+        "qwen3_next",
+        {"decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False},
+    ),
 }
 
 

@@ -58,16 +58,15 @@ LONGROPE = {
     ("damage", "cause"),
     [
         (edit_config(quantization_config={"quant_method": "awq"}), "quantised.*awq"),
-        (edit_config(model_type="gpt2"), "unsupported model_type 'gpt2'"),
-        (edit_config(hidden_act="gelu"), "'gelu'"),
+        (edit_config(model_type="vit"), "'vit', which is no causal language model"),
+        (edit_config(model_type="bart", is_encoder_decoder=True), "an encoder-decoder"),
         (
-            edit_config(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
-            "'dynamic'.*total length",
+            edit_config(model_type="gemma2", head_dim=12),
+            "lacks the weight model.layers.0.post_feed",
         ),
-        (edit_config(rope_parameters=LONGROPE), "'longrope'.*total length"),
         (
-            edit_config(model_type="qwen2", use_sliding_window=True, max_window_layers=0),
-            "sliding_attention",
+            edit_config(model_type="mistral", intermediate_size=90),
+            r"down_proj.*\(72, 100\).*\(72, 90",
         ),
         (edit_config(intermediate_size=90), r"gate_proj.weight.*\(100, 72\).*\(90, 72\)"),
         (edit_config(hidden_size="wide"), "config.json is not valid"),
@@ -90,6 +89,28 @@ def test_an_unusable_checkpoint_is_refused_by_name(folder, dense, damage, cause)
         session.generate([1, 2], model=f"hf:{folder}")
     assert session.cache().budget.used_bytes == 0
     assert same_bits(session.generate([1, 2], model=dense, **EXACT), cold([1, 2], dense, **EXACT))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt2"}, "its model_type is 'gpt2'"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "'dynamic'.*total length",
+        ),
+        ({"rope_parameters": LONGROPE}, "'longrope'.*total length"),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 0},
+            "sliding_attention",
+        ),
+    ],
+)
+def test_kernels_asked_for_by_name_never_fall_back_to_transformers(folder, changes, cause):
+    edit_config(**changes)(folder)
+    with pytest.raises(InvalidRequest, match=f"does not run on the kernels: .*{cause}"):
+        local_session(kernels="cpu").generate([1, 2], model=f"hf:{folder}")
 
 
 @pytest.mark.parametrize(

@@ -28,22 +28,46 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+HYBRID = {
+    "num_hidden_layers": 4,
+    "head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 36,
+}
+EXPERTS = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 28,
+    "shared_expert_intermediate_size": 44,
+}
 FAMILIES = {
     "llama": ("LlamaConfig", {"tie_word_embeddings": True}),
     "qwen2": ("Qwen2Config", {}),
     "qwen3": ("Qwen3Config", {"head_dim": 24}),
-    "qwen3_5": (
-        "Qwen3_5TextConfig",
-        {
-            "num_hidden_layers": 4,
-            "head_dim": 40,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": 20,
-            "linear_value_head_dim": 36,
-        },
+    "qwen3_5": ("Qwen3_5TextConfig", HYBRID),
+    "qwen3_5_moe": ("Qwen3_5MoeTextConfig", HYBRID | EXPERTS),
+    "qwen3_next": ("Qwen3NextConfig", HYBRID | EXPERTS),
+    # These run on the general runner.
+    "mistral": ("MistralConfig", {"sliding_window": 8}),
+    "gemma2": ("Gemma2Config", {"sliding_window": 8, "head_dim": 16}),
+    "mamba": ("MambaConfig", {"state_size": 6}),
+    "mamba2": (
+        "Mamba2Config",
+        {"state_size": 6, "num_heads": 6, "head_dim": 24, "n_groups": 2, "chunk_size": 16},
     ),
+    "lfm2": ("Lfm2Config", {"layer_types": ["conv", "full_attention"]}),
+    "rwkv": ("RwkvConfig", {}),
+    "recurrent_gemma": (
+        "RecurrentGemmaConfig",
+        {"num_hidden_layers": 3, "lru_width": 72, "attention_window_size": 16},
+    ),
+    "bert": ("BertConfig", {}),
 }
+IMAGE_MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+# A token for each 8 by 8 pixels, from 2 to 400 of them.
+IMAGE_PROCESSOR = {"patch_size": 4, "size": {"shortest_edge": 128, "longest_edge": 25600}}
 
 
 def byte_tokenizer(template=CHATML):
@@ -67,26 +91,46 @@ def write_model(
     template=CHATML,
     tokenizer=None,
     multimodal=False,
+    images=False,
     shard_size="1GB",
+    stacks_experts=False,
     **changes,
 ):
     config_class, own = FAMILIES[family]
+    tokenizer = tokenizer or byte_tokenizer(template)
+    if images:
+        tokenizer.add_tokens(IMAGE_MARKERS, special_tokens=True)
+        rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+        rope["mrope_section"] = [5, 3, 2]
+        own = {**own, "vocab_size": len(tokenizer), "rope_parameters": rope}
     config = getattr(transformers, config_class)(**{**SHAPE, **own, **changes})
     torch.manual_seed(seed)
-    if multimodal:
+    if multimodal or images:
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
         vision |= {"out_hidden_size": config.hidden_size, "num_position_embeddings": 4}
-        outer = transformers.Qwen3_5Config(text_config=config.to_dict(), vision_config=vision)
-        model = transformers.Qwen3_5ForConditionalGeneration(outer)
+        ids = {}
+        if images:
+            vision |= {"patch_size": 4, "initializer_range": 0.15}
+            names = ("vision_start_token_id", "image_token_id", "vision_end_token_id")
+            ids = dict(zip(names, tokenizer.convert_tokens_to_ids(IMAGE_MARKERS), strict=True))
+            transformers.Qwen2VLImageProcessorPil(**IMAGE_PROCESSOR).save_pretrained(folder)
+        outer = getattr(transformers, config_class.replace("Text", ""))
+        model = transformers.AutoModelForImageTextToText.from_config(
+            outer(text_config=config.to_dict(), vision_config=vision, **ids)
+        )
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith("A_log"):
                 weight.uniform_(-7, -4)  # slow decay, so that a lost state shows
+            elif name.endswith("mlp.gate.weight"):
+                weight.normal_(0, 0.15)  # a router may start as zeros
             elif weight.ndim == 1:
                 weight += 0.1 * torch.randn_like(weight)  # norms and biases start as constants
     transformers.logging.disable_progress_bar()
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
-    (tokenizer or byte_tokenizer(template)).save_pretrained(folder)
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, max_shard_size=shard_size, save_original_format=not stacks_experts
+    )
+    tokenizer.save_pretrained(folder)
     return folder

@@ -32,10 +32,16 @@ class Batch:
     """[recurrent layer][handle][floats]"""
     runs: Sequence[Run]
     logit_rows: list[int]
+    features: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    """(first row, the rows of an image that take the place of embeddings from there on)"""
+    recur: Callable[..., Array] | None = None
+    """A device's way to advance all runs at once."""
 
 
 Mixer = Callable[[Array, Array, Batch], Array]
 """(normalised input, residual, batch) -> the residual plus the mixer's output"""
+FeedForward = Callable[[Array, Array], Array]
+"""(normalised input, residual) -> the residual plus the output"""
 
 
 class Norm:
@@ -50,13 +56,13 @@ class Norm:
 
 
 class SwiGlu:
-    def __init__(self, arch: Architecture, weights: Weights, name: str) -> None:
-        self._kernels, self._size = weights.kernels, arch.mlp_size
+    def __init__(self, arch: Architecture, weights: Weights, name: str, size: int = 0) -> None:
+        self._kernels, self._size = weights.kernels, size or arch.mlp_size
         halves = {f"{name}.gate_proj": self._size, f"{name}.up_proj": self._size}
         self._in = weights.linear(arch.hidden_size, halves)
         self._out = weights.linear(self._size, {f"{name}.down_proj": arch.hidden_size})
 
-    def __call__(self, x: Array, residual: Array) -> Array:
+    def __call__(self, x: Array, residual: Array | None) -> Array:
         both = self._kernels.linear(x, *self._in)
         gated = self._kernels.gate(both[:, self._size :], both[:, : self._size], "silu")
         return self._kernels.linear(gated, *self._out, residual)
@@ -69,6 +75,7 @@ class Decoder:
         weights: Weights,
         make_mixer: Callable[[int], Mixer],
         norm_offset: float = 0,
+        make_mlp: Callable[[int], FeedForward] | None = None,
     ) -> None:
         def norm(name: str) -> Norm:
             return Norm(weights, name, arch.hidden_size, arch.norm_eps, norm_offset)
@@ -80,7 +87,7 @@ class Decoder:
                 norm(f"layers.{n}.input_layernorm"),
                 make_mixer(n),
                 norm(f"layers.{n}.post_attention_layernorm"),
-                SwiGlu(arch, weights, f"layers.{n}.mlp"),
+                make_mlp(n) if make_mlp else SwiGlu(arch, weights, f"layers.{n}.mlp"),
             )
             for n in range(len(arch.is_recurrent))
         ]
@@ -90,11 +97,14 @@ class Decoder:
             self._head = weights.linear(arch.hidden_size, {"lm_head": arch.vocab_size})
 
     def __call__(self, batch: Batch) -> NDArray[np.float32]:
-        """The logits of `batch.logit_rows`."""
+        return self.kernels.to_numpy(self.logits(batch))
+
+    def logits(self, batch: Batch) -> Array:
+        """Those of `batch.logit_rows`."""
         x = self.kernels.embed(self._embedding.matrix, batch.ids)
+        for first, rows in batch.features:
+            x[first : first + len(rows)] = self.kernels.array(rows)
         for mixer_norm, mixer, mlp_norm, mlp in self._layers:
             x = mixer(mixer_norm(x), x, batch)
             x = mlp(mlp_norm(x), x)
-        return self.kernels.to_numpy(
-            self.kernels.linear(self._norm(x[batch.logit_rows]), *self._head)
-        )
+        return self.kernels.linear(self._norm(x[batch.logit_rows]), *self._head)

@@ -1,12 +1,15 @@
-"""Qwen3.5: Gated DeltaNet layers, with a gated attention layer every few."""
+"""Qwen3.5, dense or with experts: Gated DeltaNet layers, and gated attention every few."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 
 from continuum.backends.local.architecture import Architecture
 from continuum.backends.local.kernels.interface import Array
 from continuum.backends.local.models.decoder import Batch, Decoder, Mixer, Norm
+from continuum.backends.local.models.experts import feed_forward
 from continuum.backends.local.weights import Weights
 
 NORM_OFFSET = 1.0  # all norms but the DeltaNet's own scale by 1 + weight
@@ -71,9 +74,17 @@ class GatedDeltaNet:
         all_four = kernels.linear(x, *self._in)
         qkv, z = all_four[:, : shape.channels], all_four[:, shape.channels : -2 * heads]
         a, b = all_four[:, -2 * heads : -heads], all_four[:, -heads:]
-        mixed = kernels.empty(len(x), self._width)
+        if batch.recur:
+            mixed = batch.recur(qkv, a, b, self._conv, a_log, dt_bias, states, shape)
+        else:
+            mixed = self._recur(qkv, a, b, states, batch)
+        return kernels.linear(kernels.gate(self._norm(mixed), z, "silu"), *self._out, residual)
+
+    def _recur(self, qkv: Array, a: Array, b: Array, states: Array, batch: Batch) -> Array:
+        kernels, shape, (a_log, dt_bias) = self._kernels, self._shape, self._decay
+        mixed = kernels.empty(len(qkv), self._width)
         for rows, handle, save_to in batch.runs:
-            memory = states[handle, : shape.recurrent_floats].reshape(heads, -1)
+            memory = states[handle, : shape.recurrent_floats].reshape(shape.value_heads, -1)
             last_inputs = states[handle, shape.recurrent_floats :].reshape(
                 shape.taps - 1, shape.channels
             )
@@ -81,11 +92,11 @@ class GatedDeltaNet:
             kernels.gdn(convolved, a[rows], b[rows], a_log, dt_bias, memory, shape, mixed[rows])
             if save_to is not None:
                 states[save_to] = states[handle]
-        return kernels.linear(kernels.gate(self._norm(mixed), z, "silu"), *self._out, residual)
+        return mixed
 
 
 def build(arch: Architecture, weights: Weights) -> Decoder:
     def make_mixer(layer: int) -> Mixer:
         return (GatedDeltaNet if arch.is_recurrent[layer] else GatedAttention)(arch, weights, layer)
 
-    return Decoder(arch, weights, make_mixer, NORM_OFFSET)
+    return Decoder(arch, weights, make_mixer, NORM_OFFSET, partial(feed_forward, arch, weights))
