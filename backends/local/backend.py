@@ -108,13 +108,16 @@ class LocalBackend(Backend):
     def _model(self, name: str, context: Context) -> LocalModel:
         """Reads the config and the tokenizer, but not the weights."""
         with self._loading.lock:
-            from continuum.backends.local.model import LocalModel
-
             if name not in self._models:
-                self._models[name] = LocalModel(self._files[name], self.device, self._needs_kernels)
+                self._models[name] = self._open(name)
             if not context.identity.endswith(self._files[name].fingerprint):
                 raise InvalidRequest(f"the files of {name!r} changed during the call")
             return self._models[name]
+
+    def _open(self, name: str) -> LocalModel:
+        from continuum.backends.local.model import LocalModel
+
+        return LocalModel(self._files[name], self.device, self._needs_kernels)
 
     def _spec(self, kind: StateKind, context: Context) -> StateSpec:
         numerics = self.device.numerics if kind.maker is Maker.KERNELS else general_numerics()

@@ -101,10 +101,19 @@ class Decoder:
 
     def logits(self, batch: Batch) -> Array:
         """Those of `batch.logit_rows`."""
+        return self.head(self.transform(self.embed(batch), batch), batch)
+
+    def embed(self, batch: Batch) -> Array:
         x = self.kernels.embed(self._embedding.matrix, batch.ids)
         for first, rows in batch.features:
             x[first : first + len(rows)] = self.kernels.array(rows)
+        return x
+
+    def transform(self, x: Array, batch: Batch) -> Array:
         for mixer_norm, mixer, mlp_norm, mlp in self._layers:
             x = mixer(mixer_norm(x), x, batch)
             x = mlp(mlp_norm(x), x)
+        return x
+
+    def head(self, x: Array, batch: Batch) -> Array:
         return self.kernels.linear(self._norm(x[batch.logit_rows]), *self._head)
