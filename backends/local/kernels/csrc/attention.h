@@ -7,6 +7,7 @@
 enum {
     WINDOW = 256,
     BLOCK_QUERIES = 48, /* queries of one KV head that share a pass over its pages */
+    MOST_ROWS_BY_WINDOW = 64,
 };
 
 /* Queries first..first+count-1 of one span and KV head, numbered token * group + head in group. */
@@ -22,6 +23,7 @@ typedef struct {
     float *queries; /* rotated and scaled: [KV head][row][group][head_size] */
     query_block *blocks;
     float *partials;
+    idx num_blocks;
     idx partials_per_block, num_windows; /* both in use only when windows are tasks */
 } attention_plan;
 
@@ -66,17 +68,17 @@ INLINE idx visible(const attention_plan *plan, const query_block *b, idx query, 
     return max_idx(0, min_idx(seen, WINDOW));
 }
 
-INLINE void score_tile(const int num_rows, const float *queries, idx size,
+/* Values are read across their pages, which the processor cannot foresee, so the first tile of a
+ * window fetches each page's values while it reads the keys. */
+INLINE void score_tile(const int num_rows, const bool is_first, const float *queries, idx size,
                        float *const *pages, idx num_pages, float *scores) {
     for (idx page = 0; page < num_pages; page += TILE_PANELS(num_rows)) {
         const char *panels[GROUP_PANELS];
         tile sums;
         EACH_PANEL panels[p] = (const char *)pages[min_idx(page + p, num_pages - 1)];
-        const char *next = (const char *)pages[min_idx(page + TILE_PANELS(num_rows), num_pages - 1)];
         tile_clear(num_rows, sums);
-        /* Pages are scattered, so the processor cannot guess the next; | 1 keeps the hint on. */
         tile_accumulate(num_rows, sums, queries, size, panels, LANES * 4, size, FP32,
-                        (next - panels[0]) | 1);
+                        is_first ? size * PAGE_TOKENS * 4 | 1 : 0); /* | 1: known not to be 0 */
         EACH_ROW EACH_PANEL store(scores + r * WINDOW + (page + p) * LANES, sums[r][p]);
     }
 }
@@ -108,10 +110,9 @@ INLINE void value_tile(const int num_rows, const attention_plan *plan, const flo
             const char *panels[GROUP_PANELS];
             EACH_PANEL panels[p] =
                 (const char *)(pages[page] + offset + min_idx(panel + p, num_panels - 1) * LANES);
-            const idx ahead = pages[min_idx(page + 1, num_pages - 1)] - pages[page];
             tile_accumulate(num_rows, sums, weights + page * PAGE_TOKENS, WINDOW, panels,
                             plan->padded * 4, min_idx(PAGE_TOKENS, num_tokens - page * PAGE_TOKENS),
-                            FP32, ahead * 4 | 1);
+                            FP32, 0);
         }
         EACH_ROW EACH_PANEL if (panel + p < num_panels)
             store(partials + r * plan->partial_floats + (panel + p) * LANES, sums[r][p]);
@@ -131,8 +132,13 @@ static void attend_window(const attention_plan *plan, const query_block *b, idx 
         const idx num_tokens = visible(plan, b, q + count - 1, start);
         float scores[TILE_ROWS * WINDOW] __attribute__((aligned(64)));
         float *results = partials + q * plan->partial_floats;
-        WITH_ROWS(count, score_tile, plan->queries + (first_query + q) * a->head_size,
-                  a->head_size, pages, ceil_div(num_tokens, PAGE_TOKENS), scores);
+        const float *queries = plan->queries + (first_query + q) * a->head_size;
+        const idx num_pages = ceil_div(num_tokens, PAGE_TOKENS);
+        if (q == 0) {
+            WITH_ROWS(count, score_tile, true, queries, a->head_size, pages, num_pages, scores);
+        } else {
+            WITH_ROWS(count, score_tile, false, queries, a->head_size, pages, num_pages, scores);
+        }
         for (idx r = 0; r < count; r++)
             weigh(scores + r * WINDOW, visible(plan, b, q + r, start), num_tokens,
                   results + r * plan->partial_floats + plan->padded);
@@ -188,12 +194,15 @@ INLINE float *window_partials(const attention_plan *plan, idx block, idx window)
            (block * plan->num_windows + window) * plan->partials_per_block * plan->partial_floats;
 }
 
+/* One window of one KV head for every sequence, so that shared pages come from memory once. */
 static void window_task(const void *context, idx index, int worker) {
     const attention_plan *plan = context;
-    const idx block = index / plan->num_windows, window = index % plan->num_windows;
-    const query_block *b = plan->blocks + block;
-    if (visible(plan, b, b->count - 1, window * WINDOW))
-        attend_window(plan, b, window * WINDOW, window_partials(plan, block, window));
+    const idx window = index / plan->kv_heads, head = index % plan->kv_heads;
+    for (idx block = 0; block < plan->num_blocks; block++) {
+        const query_block *b = plan->blocks + block;
+        if (b->head == head && visible(plan, b, b->count - 1, window * WINDOW))
+            attend_window(plan, b, window * WINDOW, window_partials(plan, block, window));
+    }
 }
 
 static void merge_task(const void *context, idx block, int worker) {
@@ -205,10 +214,9 @@ static void merge_task(const void *context, idx block, int worker) {
     write_block(plan, b, totals);
 }
 
-/* Lists the blocks, the longest contexts of a span first, and returns how many there are. */
-static idx list_blocks(attention_plan *plan) {
+/* The longest contexts of a span come first. */
+static void list_blocks(attention_plan *plan) {
     const attention_args *a = plan->args;
-    idx num_blocks = 0;
     for (const span *s = a->spans; s < a->spans + a->num_spans; s++) {
         const idx queries = s->num_rows * plan->group;
         const idx num_windows = ceil_div((idx)s->first_position + s->num_rows, WINDOW);
@@ -217,11 +225,10 @@ static idx list_blocks(attention_plan *plan) {
         for (idx head = 0; head < plan->kv_heads; head++)
             for (idx block = ceil_div(queries, BLOCK_QUERIES) - 1; block >= 0; block--) {
                 const idx first = block * BLOCK_QUERIES;
-                plan->blocks[num_blocks++] =
+                plan->blocks[plan->num_blocks++] =
                     (query_block){s, head, first, min_idx(BLOCK_QUERIES, queries - first)};
             }
     }
-    return num_blocks;
 }
 
 static bool attention(const attention_args *a, int threads) {
@@ -232,16 +239,19 @@ static bool attention(const attention_args *a, int threads) {
     plan.queries = malloc(a->q.rows * a->q.cols * sizeof(float));
     plan.blocks = malloc(most_blocks * sizeof(query_block));
     if (plan.queries && plan.blocks) {
-        const idx num_blocks = list_blocks(&plan);
-        const bool by_window = num_blocks < 4 * threads; /* too few blocks to share out evenly */
+        list_blocks(&plan);
+        const idx num_blocks = plan.num_blocks, num_window_tasks = plan.num_windows * plan.kv_heads;
+        const idx enough = 4 * threads; /* tasks, to share them out evenly */
+        const bool by_window = (a->q.rows <= MOST_ROWS_BY_WINDOW || num_blocks < enough) &&
+                               num_window_tasks >= min_idx(num_blocks, enough);
         const idx num_partials = by_window ? num_blocks * plan.num_windows * plan.partials_per_block
                                            : 2 * threads * BLOCK_QUERIES;
         plan.partials = malloc(num_partials * plan.partial_floats * sizeof(float));
         if (plan.partials) {
             parallel_for(a->q.rows > TASK_ROWS ? threads : 1, plan.kv_heads, append_task, &plan);
             if (by_window) {
-                parallel_for(threads, num_blocks * plan.num_windows, window_task, &plan);
-                parallel_for(1, num_blocks, merge_task, &plan);
+                parallel_for(threads, num_window_tasks, window_task, &plan);
+                parallel_for(a->q.rows > TASK_ROWS ? threads : 1, num_blocks, merge_task, &plan);
             } else {
                 parallel_for(threads, num_blocks, block_task, &plan);
             }

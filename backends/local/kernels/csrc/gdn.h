@@ -1,22 +1,34 @@
 /* The two stateful halves of a Gated DeltaNet layer. Prefill and decode run the same recurrence. */
-enum { CONV_CHANNELS = 512, STRIP_VECS = STRIP / LANES };
+enum { CONV_CHANNELS = 1024, STRIP_VECS = STRIP / LANES };
 
 /* Row t of the state followed by x. */
 INLINE const float *conv_input(const conv_args *a, idx t) {
     return t < a->state.rows ? row(&a->state, t) : row(&a->x, t - a->state.rows);
 }
 
+/* Channels first..end of one row, `count` at a time: a constant for whole vectors. */
+INLINE void conv_vectors(const conv_args *a, idx t, idx first, idx end, const idx count) {
+    float *out = row(&a->out, t);
+    for (idx tap = 0; tap < a->weight.rows; tap++) {
+        const float *x = conv_input(a, t + tap), *weight = row(&a->weight, tap);
+        for (idx c = first; c < end; c += LANES) {
+            const vec sum = tap ? load_some(out + c, count) : splat(0);
+            store_some(out + c, mul_add(load_some(x + c, count), load_some(weight + c, count), sum),
+                       count);
+        }
+    }
+    for (idx c = first; c < end; c += LANES)
+        store_some(out + c, silu(load_some(out + c, count)), count);
+}
+
 static void conv_task(const void *context, idx index, int worker) {
     const conv_args *a = context;
     const idx first = index * CONV_CHANNELS, end = min_idx(first + CONV_CHANNELS, a->x.cols);
-    for (idx t = 0; t < a->x.rows; t++)
-        for (idx c = first; c < end; c += LANES) {
-            vec sum = splat(0);
-            for (idx tap = 0; tap < a->weight.rows; tap++)
-                sum = mul_add(load_some(conv_input(a, t + tap) + c, end - c),
-                              load_some(row(&a->weight, tap) + c, end - c), sum);
-            store_some(row(&a->out, t) + c, silu(sum), end - c);
-        }
+    const idx whole = end - end % LANES;
+    for (idx t = 0; t < a->x.rows; t++) {
+        conv_vectors(a, t, first, whole, LANES);
+        if (whole < end) conv_vectors(a, t, whole, end, end - whole);
+    }
     for (idx t = 0; t < a->state.rows; t++)
         memmove(row(&a->state, t) + first, conv_input(a, a->x.rows + t) + first,
                 (end - first) * sizeof(float));

@@ -2,7 +2,7 @@
 enum { TILE_ROWS = 6 };
 
 /* As many panels as keep a tile's sums in registers, and enough to hide the latency of a sum. */
-#define TILE_PANELS(num_rows) (PARTS == 1 || (num_rows) == 1 ? 4 : (num_rows) == 2 ? 2 : 1)
+#define TILE_PANELS(num_rows) (4 >> (PARTS > 1) * (((num_rows) > 1) + ((num_rows) > 3)))
 
 /* Calls function(n, ...) with n a constant, so that the tile's loops unroll. */
 #define WITH_ROWS(num_rows, function, ...)        \
