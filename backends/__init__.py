@@ -9,6 +9,7 @@ from continuum.backends.embeddings import (
 from continuum.backends.function import FunctionBackend
 from continuum.backends.local import LocalBackend
 from continuum.backends.openai import OpenAIBackend
+from continuum.backends.replicas import ReplicaBackend
 
 __all__ = [
     "AnthropicBackend",
@@ -17,5 +18,6 @@ __all__ = [
     "LocalBackend",
     "OpenAIBackend",
     "OpenAIEmbeddings",
+    "ReplicaBackend",
     "SentenceTransformerEmbeddings",
 ]

@@ -1,0 +1,107 @@
+"""The actor: an engine and its cache. Every method answers soon, so silence means a fault."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from continuum.backends.local import LocalBackend
+from continuum.backends.standalone import Standalone
+from continuum.calls import Delta, Request
+from continuum.concurrency import Cancellation
+from continuum.errors import BackendError, ContinuumError, describe
+from continuum.policy import ReusePolicy
+from continuum.protocols import Context, Finished
+
+LOOK_SECONDS = 2.0
+POLL_SECONDS = 0.25
+"""Also how long a cancelled call may run on."""
+
+Event = Delta | Finished | ContinuumError
+
+
+class Order(NamedTuple):
+    """A call, and the parts of its `Context` that can travel."""
+
+    request: Request
+    identity: str
+    namespace: str
+    policy: ReusePolicy
+    forecast: Sequence[Request]
+    streams: bool
+
+
+class Replica:
+    def __init__(self, memory_bytes: int, per_host: int, settings: dict[str, Any]) -> None:
+        import_module("continuum.backends.local.model")  # torch, before any call waits for it
+        threads = settings.get("threads") or max(1, (os.cpu_count() or 1) // per_host)
+        self._backend = LocalBackend(**{**settings, "threads": threads})
+        self._standalone = Standalone(self._backend, memory_bytes)
+        self._calls: dict[int, tuple[asyncio.Queue[Event], Cancellation]] = {}
+
+    async def pid(self) -> int:
+        return os.getpid()
+
+    async def look(self, order: Order) -> int:
+        """How much of the prompt could be skipped. Bad input is left for the call to report."""
+
+        def probe() -> int:
+            context = self._context(order, Cancellation())
+            return self._backend.probe(order.request.model, order.request, context).usable_len
+
+        with suppress(ContinuumError, TimeoutError):
+            return await asyncio.wait_for(asyncio.to_thread(probe), LOOK_SECONDS)
+        return 0
+
+    async def poll(self, call: int, order: Order | None) -> list[Event]:
+        """The call's events since the last poll, if any. The first poll brings its order."""
+        if order:
+            self._calls[call] = asyncio.Queue(), Cancellation()
+            arguments = (order, *self._calls[call], asyncio.get_running_loop())
+            threading.Thread(target=self._run, args=arguments, daemon=True).start()
+        queue, events = self._calls[call][0], []
+        with suppress(TimeoutError):
+            events.append(await asyncio.wait_for(queue.get(), POLL_SECONDS))
+        events += [queue.get_nowait() for _ in range(queue.qsize())]
+        if events and not isinstance(events[-1], Delta):
+            del self._calls[call]
+        return events
+
+    async def cancel(self, call: int) -> None:
+        if call in self._calls:
+            self._calls.pop(call)[1].request()
+
+    async def clear(self, namespace: str | None, model: str | None) -> None:
+        self._standalone.cache.clear(namespace=namespace, model=model)
+
+    def _run(
+        self,
+        order: Order,
+        queue: asyncio.Queue[Event],
+        cancellation: Cancellation,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        try:
+            context = self._context(order, cancellation)
+            with closing(self._backend.submit(order.request, context)) as events:
+                for event in events:
+                    loop.call_soon_threadsafe(queue.put_nowait, event)
+        except ContinuumError as error:
+            loop.call_soon_threadsafe(queue.put_nowait, error)
+        except Exception as error:
+            failure = BackendError(f"the replica failed: {describe(error)}")
+            loop.call_soon_threadsafe(queue.put_nowait, failure)
+
+    def _context(self, order: Order, cancellation: Cancellation) -> Context:
+        context = self._standalone.context(order.request.model, order.identity, order.namespace)
+        return context._replace(
+            policy=order.policy,
+            cancellation=cancellation,
+            forecast=lambda: order.forecast,
+            streams=order.streams,
+        )
