@@ -9,6 +9,7 @@ from continuum.backends.embeddings import (
 from continuum.backends.function import FunctionBackend
 from continuum.backends.local import LocalBackend
 from continuum.backends.openai import OpenAIBackend
+from continuum.backends.parallel import ParallelBackend
 from continuum.backends.replicas import ReplicaBackend
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "LocalBackend",
     "OpenAIBackend",
     "OpenAIEmbeddings",
+    "ParallelBackend",
     "ReplicaBackend",
     "SentenceTransformerEmbeddings",
 ]
