@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from continuum.errors import InvalidRequest
 from continuum.tiers.semantic.models import shared_model
-from continuum.tiers.semantic.vetoes import replaces_terms, veto
+from continuum.tiers.semantic.vetoes import replaces_one_word, replaces_terms, veto
 
 DEFAULT_NLI = "cross-encoder/nli-deberta-v3-small"
 MAX_WORDS = 160
@@ -28,7 +28,8 @@ class EntailmentVerifier:
     """No veto may apply, and each question must entail the other with `min_entailment`.
 
     Where one term has been put for another, the model alone stands between a synonym and a
-    different question, so only a fifth of that doubt is allowed.
+    different question, so only a fifth of that doubt is allowed; a fifth of that again where
+    nothing else has changed, since people who reword a question seldom stop at one word.
     """
 
     def __init__(
@@ -46,7 +47,8 @@ class EntailmentVerifier:
             return "they differ over too long a stretch to verify"
         if objection := veto(stored, asked, self._is_known):
             return objection
-        needed = 1 - (1 - self.min_entailment) / (5 if replaces_terms(a, b) else 1)
+        caution = (25 if replaces_one_word(a, b) else 5) if replaces_terms(a, b) else 1
+        needed = 1 - (1 - self.min_entailment) / caution
         lowest = self.entailment(a, b)
         if lowest >= needed:
             lowest = self.entailment(b, a)

@@ -43,6 +43,12 @@ def replaces_terms(stored: str, asked: str) -> bool:
     return all(any(word.kind is Kind.CONTENT for word in own) for own in (_own(a, b), _own(b, a)))
 
 
+def replaces_one_word(stored: str, asked: str) -> bool:
+    """Whether the two are the same but for a single word."""
+    a, b = words_of(stored), words_of(asked)
+    return len(a) == len(b) and sum(x.key != y.key for x, y in zip(a, b, strict=True)) == 1
+
+
 def _own(words: Sequence[Word], others: Sequence[Word]) -> list[Word]:
     """The words that the other question has fewer of."""
     surplus = Counter(word.key for word in words) - Counter(word.key for word in others)
