@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 class LocalBackend(Backend):
     """Runs a hub name (`org/model`, or `org/model@revision`) or a folder in this process.
 
-    `kernels` is "cpu" (C, bit-exact), "reference" (torch) or "auto". `threads` defaults to
+    `device` is "auto", "cpu", "cuda" or "cuda:N", and `kernels` "auto", "cpu" (C), "triton" or
+    "reference" (torch). With `draft=None` no tokens are guessed ahead. `threads` defaults to
     torch's own setting, and `step_tokens` is the size of a chunk of prefill. A checkpoint's own
     code is run only with `trust_remote_code`.
     """
@@ -35,19 +36,22 @@ class LocalBackend(Backend):
         kernels: str = "auto",
         gdn_policy: str | None = None,
         gdn_restore: str | None = None,
+        draft: str | None = "auto",
         *,
         threads: int | None = None,
-        step_tokens: int = 256,
+        step_tokens: int | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        if check_count(step_tokens, "step_tokens") % PAGE_TOKENS:
+        if draft not in ("auto", None):
+            raise InvalidRequest(f"draft must be 'auto' or None, not {draft!r:.80}")
+        if step_tokens is not None and check_count(step_tokens, "step_tokens") % PAGE_TOKENS:
             raise InvalidRequest(
                 f"step_tokens must be a multiple of {PAGE_TOKENS}, not {step_tokens}"
             )
         self.device = choose_device(device, kernels)
         self.gdn_policy, self.gdn_restore = resolve_gdn_settings(gdn_policy, gdn_restore)
         self.threads = None if threads is None else check_count(threads, "threads")
-        self.step_tokens = step_tokens
+        self.draft, self.step_tokens = draft, step_tokens or self.device.step_tokens
         if not isinstance(trust_remote_code, bool):
             raise InvalidRequest(
                 f"trust_remote_code must be True or False, not {trust_remote_code!r:.80}"
@@ -117,7 +121,7 @@ class LocalBackend(Backend):
     def _open(self, name: str) -> LocalModel:
         from continuum.backends.local.model import LocalModel
 
-        return LocalModel(self._files[name], self.device, self._needs_kernels)
+        return LocalModel(self._files[name], self.device, self._needs_kernels, bool(self.draft))
 
     def _spec(self, kind: StateKind, context: Context) -> StateSpec:
         numerics = self.device.numerics if kind.maker is Maker.KERNELS else general_numerics()

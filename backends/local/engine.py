@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from continuum.backends.local.foresight import Foresight
 from continuum.backends.local.job import Job
+from continuum.backends.local.mtp_runner import MtpRunner
 from continuum.backends.local.network import RunsChunks
-from continuum.backends.local.runner import Chunk
+from continuum.backends.local.runner import Chunk, Runner
 from continuum.backends.local.scheduler import Scheduler
 from continuum.errors import BackendError, Cancelled, ContinuumError, describe
 from continuum.protocols import Context
@@ -86,7 +87,11 @@ class Engine:
     def _step(self, chunks: dict[Job, Chunk]) -> None:
         self._runner = self._runner or self._make_runner()
         began = time.perf_counter()
-        logits = iter(self._runner.run(list(chunks.values()), next(iter(chunks)).threads))
+        if isinstance(runner := self._runner, MtpRunner):
+            for job, chunk in chunks.items():
+                if job.request and chunk.num_drafts and job.draft.num_from_head:
+                    chunks[job] = runner.guess(job.request, chunk)
+        logits = runner.run(list(chunks.values()), next(iter(chunks)).threads)
         seconds, num_tokens = (
             time.perf_counter() - began,
             sum(len(c.tokens) for c in chunks.values()),
@@ -95,9 +100,9 @@ class Engine:
         for job, chunk in chunks.items():
             job.seconds += seconds * len(chunk.tokens) / num_tokens
             job.seconds_saved = job.prefix_hit_len * self._speed.seconds_per_token
+            own, logits = logits[: chunk.num_logits], logits[chunk.num_logits :]
             try:
-                if chunk.num_logits:
-                    job.sample(next(logits))
+                _settle(runner, job, chunk, job.verify(chunk.drafts, own) if len(own) else 0)
             except Exception as error:
                 self._scheduler.end(job, _reported(error))
             else:
@@ -141,6 +146,15 @@ class Engine:
             self._is_stopping = True
             self._arrived.notify()
         self._thread.join()
+
+
+def _settle(runner: RunsChunks, job: Job, chunk: Chunk, num_accepted: int) -> None:
+    """Makes the job's state cover just the tokens that it has kept. Pages need nothing for that."""
+    if num_accepted and chunk.state is not None:
+        assert isinstance(runner, Runner)
+        runner.keep(chunk.state, num_accepted)
+    if isinstance(runner, MtpRunner) and job.request:
+        runner.follow(job.request, chunk, len(chunk.tokens) - chunk.num_drafts + num_accepted)
 
 
 def _reported(error: Exception) -> ContinuumError:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import queue
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
+from continuum.backends.local.drafts import Draft, Drafter
 from continuum.backends.local.grammar import Constraint
 from continuum.backends.local.images import PromptImages
 from continuum.backends.local.options import Options
@@ -34,6 +35,9 @@ class Job:
     constraint: Constraint | None = None
     images: PromptImages | None = None
     prompt_ids: bytes = b""
+    drafter: Drafter | None = None
+    remember: Callable[[list[int]], None] | None = None
+    """Takes the finished reply, for later drafts."""
 
     request: ContextCacheRequest | None = None
     is_prefilling: bool = True
@@ -41,6 +45,10 @@ class Job:
     """What the cache had when the job was first admitted."""
     prefix_hit_len: int = 0
     compute_steps: int = 0
+    draft: Draft = field(default_factory=Draft)
+    """This step's."""
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     seconds: float = 0.0
     """Its share of the forward passes: no loading, and no waiting for others."""
     seconds_saved: float = 0.0
@@ -80,11 +88,31 @@ class Job:
         """A reply's last token is never run, so it needs no room."""
         return min(1, len(self.prompt) + self.max_tokens - len(self.history) - 1)
 
-    def sample(self, logits: Logits) -> None:
+    def plan_draft(self, num_sequences: int) -> Draft:
+        limit = len(self.prompt) + self.max_tokens - len(self.history) - 1
+        return self.drafter.plan(limit, num_sequences) if self.drafter else Draft()
+
+    def verify(self, drafts: list[int], logits: Logits) -> int:
+        """Samples from each row until a token differs from its draft. Counts those that did not."""
+        num_accepted = 0
+        for row, drafted in zip(logits, [*drafts, None], strict=True):
+            self._sample(row)
+            if self.finish_reason or self.history[-1] != drafted:
+                break
+            num_accepted += 1
+        self.drafted_tokens += len(drafts)
+        self.accepted_tokens += num_accepted
+        if self.drafter and self.draft.num_from_head and drafts:
+            self.drafter.score_head(num_accepted, len(drafts))
+        return num_accepted
+
+    def _sample(self, logits: Logits) -> None:
         """Adds the next token, and decides whether it is the last."""
         position = len(self.history) - len(self.prompt)
         allowed = self.constraint.mask(logits) if self.constraint else logits
         self.history.append(token := self.options.sampler.draw(allowed, position))
+        if self.drafter:
+            self.drafter.push(token)
         if self.options.logprobs is not None:
             self._logprobs.append(top_logprobs(logits, self.options.logprobs))
         is_eos = token in self.eos_ids and not self.options.ignore_eos
@@ -102,6 +130,8 @@ class Job:
     def finished(self) -> Finished:
         assert self.finish_reason
         tokens, parser = self.history[len(self.prompt) :], self.parser
+        if self.remember:
+            self.remember(tokens)
         called = parser.tool_calls and self.finish_reason == "stop"
         reply = Reply(
             text=parser.text,
@@ -121,6 +151,8 @@ class Job:
             prompt_ids=self.prompt_ids,
             seconds=self.seconds + self.seconds_saved,
             seconds_saved=self.seconds_saved,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )
 
     def read_events(self) -> Events:

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 
 from continuum.backends.local.device import Device
+from continuum.backends.local.drafts import Costs, Drafter
+from continuum.backends.local.earlier import EarlierReplies, sketch, stored_exchanges
 from continuum.backends.local.engine import Engine, PrefillSpeed
 from continuum.backends.local.files import ModelFiles
 from continuum.backends.local.foresight import Foresight
 from continuum.backends.local.images import PromptImages
 from continuum.backends.local.job import Job
-from continuum.backends.local.network import open_network
+from continuum.backends.local.network import KernelNetwork, open_network
 from continuum.backends.local.options import read_options
 from continuum.backends.local.outputs import Outputs
 from continuum.backends.local.prompts import Prompts
 from continuum.backends.local.scheduler import Scheduler
 from continuum.calls import Reason, Request
 from continuum.concurrency import ForkSafe
-from continuum.context import ContextCacheCoordinator, StateSpec
+from continuum.context import ContextCacheCoordinator, KVCacheIndex, StateSpec
 from continuum.policy import ReusePolicy, ReusePolicyKind
 from continuum.protocols import Context, Events, Probe
 
@@ -27,10 +30,12 @@ MAX_THREADS = 256
 
 
 class LocalModel(ForkSafe):
-    def __init__(self, files: ModelFiles, device: Device, needs_kernels: bool = False) -> None:
+    def __init__(
+        self, files: ModelFiles, device: Device, needs_kernels: bool = False, drafts: bool = False
+    ) -> None:
         super().__init__()
         self.files = files
-        self.network = network = open_network(files, device, needs_kernels)
+        self.network = network = open_network(files, device, needs_kernels, drafts)
         self.prompts = Prompts(
             files.folder,
             network.vocab_size,
@@ -45,6 +50,7 @@ class LocalModel(ForkSafe):
         )
         self._speed = PrefillSpeed()
         self._engines: dict[ContextCacheCoordinator, Engine] = {}
+        self._earlier: WeakKeyDictionary[KVCacheIndex, EarlierReplies] = WeakKeyDictionary()
 
     def prepare(self, request: Request, context: Context, threads: int | None) -> Job:
         """Checks and tokenises on the caller's thread, so that the engine's is kept for compute."""
@@ -77,8 +83,24 @@ class LocalModel(ForkSafe):
         )
 
     def start(self, job: Job, spec: StateSpec) -> Events:
+        if isinstance(self.network, KernelNetwork) and self.network.draft_costs:
+            self._add_drafter(job, self.network.draft_costs)
         self._post(job, job.context, spec)
         return job.read_events()
+
+    def _add_drafter(self, job: Job, costs: Costs) -> None:
+        context, replies = job.context, []
+        # A reply's first and last tokens are never drafted.
+        if context.stored_replies and job.max_tokens > 2:
+            with self.lock:
+                if context.cache not in self._earlier:
+                    self._earlier[context.cache] = EarlierReplies()
+                earlier = self._earlier[context.cache]
+            context.cache.add_mirror(earlier)
+            owner, prompt = (context.identity, context.namespace), sketch(job.keyed_history)
+            replies = earlier.closest(owner, prompt, stored_exchanges(context))
+            job.remember = partial(earlier.add, owner, prompt)
+        job.drafter = Drafter(job.prompt, replies, costs)
 
     def foresee(self, context: Context, spec: StateSpec) -> None:
         self._post(context, context, spec)

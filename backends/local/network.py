@@ -8,17 +8,20 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from continuum.backends.local import models
+from continuum.backends.local import models, mtp_runner
 from continuum.backends.local.architecture import Architecture, NotOnKernels, read_architecture
 from continuum.backends.local.device import Device
+from continuum.backends.local.drafts import Costs
 from continuum.backends.local.files import ModelFiles
 from continuum.backends.local.models.decoder import Decoder
+from continuum.backends.local.models.mtp import MtpHead, has_head, head_cost
 from continuum.backends.local.runner import Chunk
 from continuum.backends.local.state_kind import Maker, StateKind
-from continuum.backends.local.weights import Weights
+from continuum.backends.local.weights import Tensors, Weights
 from continuum.concurrency import ForkSafe
 from continuum.context import StateSpec
 from continuum.context.coordinator import Pool
+from continuum.tiers.host_pool import HostPool
 
 if TYPE_CHECKING:
     from continuum.backends.local.vision import Vision
@@ -47,7 +50,9 @@ class Network(Protocol):
 
 
 class KernelNetwork:
-    def __init__(self, files: ModelFiles, arch: Architecture, device: Device) -> None:
+    def __init__(
+        self, files: ModelFiles, arch: Architecture, device: Device, drafts: bool = False
+    ) -> None:
         self._files, self._arch, self._device = files, arch, device
         self.vocab_size, self.context_tokens = arch.vocab_size, arch.context_tokens
         self.eos_ids = arch.eos_ids
@@ -56,9 +61,13 @@ class KernelNetwork:
             from continuum.backends.local import vision
 
             self.vision = vision.Vision(files, arch.multimodal_config)
-        self.known_state_kind = StateKind(Maker.KERNELS, device.state_shape(arch))
+        self.draft_costs = _draft_costs(files, arch, device) if drafts else None
+        self._has_head = self.draft_costs is not None and self.draft_costs.head is not None
+        shape = mtp_runner.state_shape(arch) if self._has_head else device.state_shape(arch)
+        self.known_state_kind = StateKind(Maker.KERNELS, shape)
         self._loading = ForkSafe(lock_rank=-1)
         self._decoder: Decoder | None = None
+        self._head: MtpHead | None = None
 
     def state_kind(self) -> StateKind:
         return self.known_state_kind
@@ -71,17 +80,29 @@ class KernelNetwork:
             if self._decoder is None:
                 weights = Weights(self._files, self._device.load_kernels())
                 decoder = models.build(self._arch, weights)
+                head = MtpHead(self._arch, weights) if self._has_head else None
                 self._files.check_unchanged()
-                self._decoder = decoder
+                self._decoder, self._head = decoder, head
+        if self._head:
+            assert isinstance(pool, HostPool)
+            return mtp_runner.MtpRunner(self._decoder, self._head, self._arch, pool)
         return self._device.make_runner(self._decoder, self._arch, spec, pool)
 
 
-def open_network(files: ModelFiles, device: Device, needs_kernels: bool) -> Network:
+def _draft_costs(files: ModelFiles, arch: Architecture, device: Device) -> Costs | None:
+    """None where drafts could change a reply's bits, or recurrent state cannot be rolled back."""
+    if device.kernels.name == "reference" or (arch.gdn and type(device) is not Device):
+        return None
+    row_cost = 0.5 if arch.experts else 0.2  # each row reads experts of its own
+    return Costs(row_cost, head_cost(arch) if arch.gdn and has_head(Tensors(files)) else None)
+
+
+def open_network(files: ModelFiles, device: Device, needs_kernels: bool, drafts: bool) -> Network:
     """Reads the config alone."""
     try:
         if files.runs_own_code:
             raise NotOnKernels(f"{files.folder} does not run on the kernels: it has its own code")
-        return KernelNetwork(files, read_architecture(files.folder), device)
+        return KernelNetwork(files, read_architecture(files.folder), device, drafts)
     except NotOnKernels as error:
         if needs_kernels:
             raise NotOnKernels(

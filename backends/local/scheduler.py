@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from continuum.backends.local.drafts import Draft
 from continuum.backends.local.job import Job
 from continuum.backends.local.runner import Chunk
 from continuum.calls import Reason
@@ -39,16 +40,16 @@ class Scheduler:
         self.has_changed = True
 
     def schedule(self) -> dict[Job, Chunk]:
-        """The next token of every decoding job, and chunks of the prompts."""
+        """The next token and the draft of every decoding job, and chunks of the prompts."""
         for job in [job for job in (*self.waiting, *self.running) if job.is_cancelled]:
             self.end(job, Cancelled("the call was cancelled"))
         if self.has_changed or not self.running:
             self.has_changed = False
             self._admit()
-        chunks = {}
-        for job in list(self.running):
-            if job.request and not job.is_prefilling and self._grow(job, job.request):
-                chunks[job] = _chunk(job, job.request, len(job.history), job.request.decode_plan(0))
+        chunks, decoding = {}, [job for job in self.running if not job.is_prefilling]
+        for job in decoding:
+            if job.request and self._grow(job, job.request, job.plan_draft(len(decoding))):
+                chunks[job] = _decode_chunk(job, job.request)
         # The oldest prompt always advances; shorter ones go along if there is room in the step.
         room = full = 2 * self.cache.spec.step_tokens
         for job in self.running:
@@ -64,14 +65,15 @@ class Scheduler:
         request = job.request
         assert request
         job.compute_steps += 1
+        common = len(job.history)  # a draft head never lags behind the model
         if job.is_prefilling:
-            request.commit_prefill_step(0)
+            request.commit_prefill_step(0, common)
             self.has_changed = True
             if request.computed_length(0) == request.prompt_length(0):
-                request.complete_prefill(job.slots)
+                request.complete_prefill(job.slots, [common])
                 job.is_prefilling = False
         else:
-            request.complete_decode_step(job.slots)
+            request.complete_decode_step(job.slots, [common])
         if job.finish_reason:
             self.end(job, job.finished())
 
@@ -149,7 +151,7 @@ class Scheduler:
         media, media_ids = job.images.media(job.history) if job.images else ((), ())
         demand = CacheDemand(context.namespace, context.policy, [job.resume_points], [media])
         request = ContextCacheRequest.begin(
-            cache, demand, job.slots, False, job.headroom, media_ids
+            cache, demand, job.slots, job.drafter is not None, job.headroom, media_ids
         )
         if request is None:
             return False
@@ -179,9 +181,16 @@ class Scheduler:
                 f"state, but the memory budget leaves {format_size(budget)}; raise `memory`"
             )
 
-    def _grow(self, job: Job, request: ContextCacheRequest) -> bool:
-        """Finds room for one more token, if need be at the cost of later jobs or of this one."""
-        if request.prepare_decode_step(job.slots, 1):
+    def _grow(self, job: Job, request: ContextCacheRequest, draft: Draft) -> bool:
+        """Finds room for one more token, if need be at the cost of later jobs or of this one.
+
+        A draft goes along only where there is room to spare.
+        """
+        if request.prepare_decode_step(job.slots, 1 + draft.size):
+            job.draft = draft.cut(request.decode_room(0) - 1)
+            return True
+        job.draft = Draft()
+        if draft.size and request.prepare_decode_step(job.slots, 1):
             return True
         if job.context.layers:
             job.context.layers.flush()
@@ -194,7 +203,7 @@ class Scheduler:
         if job.is_prefilling:
             job.request.finish()
         else:
-            job.request.set_aside()
+            job.request.set_aside([len(job.history)])
         job.request, job.times_passed_over = None, MAX_PASSED_OVER
         self.waiting.insert(0, job)
         self.cache.num_set_aside += 1
@@ -204,3 +213,10 @@ def _chunk(job: Job, request: ContextCacheRequest, end: int, plan: GdnCachePlan)
     start = request.computed_length(0)
     pages, state = request.page_table(0), request.state_handle(0)
     return Chunk(job.history[start:end], start, pages, state, plan, int(end == len(job.history)))
+
+
+def _decode_chunk(job: Job, request: ContextCacheRequest) -> Chunk:
+    chunk, draft = _chunk(job, request, len(job.history), request.decode_plan(0)), job.draft
+    # The head's guesses take the place of the zeros just before the pass.
+    tokens = [*chunk.tokens, *draft.tokens, *[0] * draft.num_from_head]
+    return chunk._replace(tokens=tokens, num_logits=len(tokens), num_drafts=draft.size)

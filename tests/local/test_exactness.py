@@ -30,7 +30,7 @@ def test_chunks_and_windows_of_a_long_prompt_do_not_show(model, step_tokens, thr
     warm = session.generate(prompt, model=model, **EXACT, **SEEDED)
     assert same_bits(warm, cold(prompt, model, **EXACT, **SEEDED))
     assert warm.step.prefix_hit_len == 255
-    assert warm.step.compute_steps == -(-545 // step_tokens) + 5
+    assert warm.step.compute_steps == -(-545 // step_tokens) + 5 - warm.step.accepted_tokens
 
 
 def test_state_written_during_decode_is_reused(model):

@@ -53,11 +53,11 @@ def local_session(memory="2GB", max_entries=8192, **settings):
 
 @cache
 def _cold_session():
-    return Session("cold").using(cache="off")
+    return Session("cold", registry(hf=LocalBackend(draft=None))).using(cache="off")
 
 
 def cold(prompt, model, **options):
-    """The reply with nothing reused."""
+    """The reply with nothing reused and nothing drafted."""
     is_chat = isinstance(prompt[0], dict)
     call = _cold_session().chat if is_chat else _cold_session().generate
     reply = call(prompt, model=model, **options)

@@ -22,6 +22,15 @@ class Run(NamedTuple):
     save_to: int | None
 
 
+class DraftRun(NamedTuple):
+    """Rows that go on from a recurrent state but leave it as it is, since they may be rejected."""
+
+    rows: slice
+    state: int
+    replays: list[Callable[[int], None]]
+    """Each layer adds one. It advances that layer's state by so many of the rows."""
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     ids: NDArray[np.int32]
@@ -36,6 +45,7 @@ class Batch:
     """(first row, the rows of an image that take the place of embeddings from there on)"""
     recur: Callable[..., Array] | None = None
     """A device's way to advance all runs at once."""
+    draft_runs: Sequence[DraftRun] = ()
 
 
 Mixer = Callable[[Array, Array, Batch], Array]
@@ -97,7 +107,8 @@ class Decoder:
             self._head = weights.linear(arch.hidden_size, {"lm_head": arch.vocab_size})
 
     def __call__(self, batch: Batch) -> NDArray[np.float32]:
-        return self.kernels.to_numpy(self.logits(batch))
+        x = self.transform(self.embed(batch), batch, batch.logit_rows)
+        return self.kernels.to_numpy(self.project(self._norm(x)))
 
     def logits(self, batch: Batch) -> Array:
         """Those of `batch.logit_rows`."""
@@ -109,11 +120,21 @@ class Decoder:
             x[first : first + len(rows)] = self.kernels.array(rows)
         return x
 
-    def transform(self, x: Array, batch: Batch) -> Array:
+    def transform(self, x: Array, batch: Batch, wanted: list[int] | None = None) -> Array:
+        """Rows that are not `wanted` leave their state, and skip the last feed-forward."""
         for mixer_norm, mixer, mlp_norm, mlp in self._layers:
             x = mixer(mixer_norm(x), x, batch)
-            x = mlp(mlp_norm(x), x)
+            if wanted is not None and mlp is self._layers[-1][-1]:
+                x = x[wanted]
+            x = mlp(mlp_norm(x), x) if len(x) else x
         return x
 
+    def hidden(self, batch: Batch) -> Array:
+        """Every row, as the logits are made from it."""
+        return self._norm(self.transform(self.embed(batch), batch))
+
     def head(self, x: Array, batch: Batch) -> Array:
-        return self.kernels.linear(self._norm(x[batch.logit_rows]), *self._head)
+        return self.project(self._norm(x[batch.logit_rows]))
+
+    def project(self, hidden: Array) -> Array:
+        return self.kernels.linear(hidden, *self._head)

@@ -16,8 +16,8 @@ NORM_OFFSET = 1.0  # all norms but the DeltaNet's own scale by 1 + weight
 
 
 class GatedAttention:
-    def __init__(self, arch: Architecture, weights: Weights, layer: int) -> None:
-        name, shape = f"layers.{layer}.self_attn", arch.attention
+    def __init__(self, arch: Architecture, weights: Weights, layer: int, name: str = "") -> None:
+        name, shape = f"{name or f'layers.{layer}'}.self_attn", arch.attention
         self._kernels, self._shape = weights.kernels, shape
         self._index = arch.is_recurrent[:layer].count(False)
         self._q, self._kv = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
@@ -83,15 +83,25 @@ class GatedDeltaNet:
     def _recur(self, qkv: Array, a: Array, b: Array, states: Array, batch: Batch) -> Array:
         kernels, shape, (a_log, dt_bias) = self._kernels, self._shape, self._decay
         mixed = kernels.empty(len(qkv), self._width)
-        for rows, handle, save_to in batch.runs:
-            memory = states[handle, : shape.recurrent_floats].reshape(shape.value_heads, -1)
-            last_inputs = states[handle, shape.recurrent_floats :].reshape(
+
+        def advance(state: Array, first_row: int, num_rows: int) -> None:
+            rows = slice(first_row, first_row + num_rows)
+            memory = state[: shape.recurrent_floats].reshape(shape.value_heads, -1)
+            last_inputs = state[shape.recurrent_floats : shape.state_floats].reshape(
                 shape.taps - 1, shape.channels
             )
             convolved = kernels.causal_conv(qkv[rows], self._conv, last_inputs)
             kernels.gdn(convolved, a[rows], b[rows], a_log, dt_bias, memory, shape, mixed[rows])
+
+        for rows, handle, save_to in batch.runs:
+            advance(states[handle], rows.start, rows.stop - rows.start)
             if save_to is not None:
                 states[save_to] = states[handle]
+        for rows, handle, replays in batch.draft_runs:
+            [scratch] = kernels.empty(1, shape.state_floats)
+            scratch[:] = states[handle, : shape.state_floats]
+            advance(scratch, rows.start, rows.stop - rows.start)
+            replays.append(partial(advance, states[handle], rows.start))
         return mixed
 
 
