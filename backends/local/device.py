@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
+from continuum.backends.local.gpu.hardware import find_gpu
 from continuum.backends.local.kernels import KernelChoice, choose_kernels
 from continuum.context import StateSpec
 from continuum.context.coordinator import Pool
@@ -49,6 +54,32 @@ class Device:
 
 
 def choose_device(device: str, kernels: str) -> Device:
-    if device not in ("auto", "cpu"):
-        raise InvalidRequest(f"device must be 'auto' or 'cpu', not {device!r}")
-    return Device(choose_kernels(kernels))
+    """For "auto", the first card if it can be used, unless the kernels are the host's own."""
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,3}))?", str(device))):
+        raise InvalidRequest(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    gpu, suits_a_card = None, kernels in ("auto", "triton", "reference")
+    if match[0].startswith("cuda"):
+        if not suits_a_card:
+            raise InvalidRequest(
+                f"on a card, kernels must be auto, triton or reference, not {kernels!r}"
+            )
+        gpu = find_gpu(int(match[1] or 0))
+    elif device == "auto" and suits_a_card:
+        with suppress(InvalidRequest):
+            gpu = find_gpu(0)
+    if kernels == "triton":
+        if not find_spec("triton"):
+            raise InvalidRequest(
+                "kernels='triton' needs the triton package, which is not installed"
+            )
+        if not gpu and os.environ.get("TRITON_INTERPRET") != "1":
+            raise InvalidRequest(
+                "with no card, kernels='triton' runs only in Triton's interpreter, which is for "
+                "tests; start Python with TRITON_INTERPRET=1"
+            )
+    elif not gpu:
+        return Device(choose_kernels(kernels))
+
+    from continuum.backends.local.gpu.device import GpuDevice
+
+    return GpuDevice(KernelChoice(kernels), gpu)

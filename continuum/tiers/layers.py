@@ -20,7 +20,7 @@ from continuum.context.planning import plan_prefill
 from continuum.metrics.totals import CacheTierStats
 from continuum.protocols import StateStore
 from continuum.sizes import parse_size
-from continuum.tiers.host_pool import HostPool
+from continuum.tiers.host_pool import MovablePool, read_ahead
 
 if TYPE_CHECKING:
     from continuum.store.segments import Found
@@ -85,12 +85,10 @@ class LayerKVCacheIndex:
     def _write(self, hold: Hold) -> None:
         from continuum.store.segments import Item
 
-        read = hold.coordinator.pool.read
+        reader = _Reader(hold)
         items = [
-            Item(
-                key, parent_key, tokens, block.is_state, partial(read, block.is_state, block.handle)
-            )
-            for key, parent_key, tokens, block in hold.items
+            Item(key, parent_key, tokens, block.is_state, partial(reader.read, number))
+            for number, (key, parent_key, tokens, block) in enumerate(hold.items)
         ]
         self._rows.write(hold.coordinator.spec, hold.namespace, items, lambda: hold.is_forgotten)
 
@@ -111,7 +109,7 @@ class LayerKVCacheIndex:
     def load_all(self, index: KVCacheIndex) -> None:
         """Reads into memory as much as its limits keep."""
         for spec, namespace, tokens in self._rows.prefixes():
-            coordinator = index.coordinator(spec, HostPool)
+            coordinator = index.coordinator(spec, MovablePool)
             ends = (
                 self._rows.find(spec, namespace, tokens).checkpoints
                 if spec.hybrid
@@ -127,6 +125,24 @@ class LayerKVCacheIndex:
         self.flush()
         count, size_bytes = self._rows.totals()
         return CacheTierStats("layer_kv", count, self._rows.capacity, size_bytes)
+
+
+class _Reader:
+    """Reads a hold's blocks when they are asked for. After one page, the next ones will be."""
+
+    def __init__(self, hold: Hold) -> None:
+        self._pool, self._blocks = hold.coordinator.pool, [item.block for item in hold.items]
+        self._pages = [block.handle for block in self._blocks if not block.is_state]
+        self._ahead: dict[int, bytes] = {}
+
+    def read(self, number: int) -> bytes:
+        if (block := self._blocks[number]).is_state:
+            return self._pool.read(True, block.handle)
+        if number not in self._ahead:
+            self._ahead = dict(
+                enumerate(read_ahead(self._pool, False, self._pages[number:]), number)
+            )
+        return self._ahead.pop(number)
 
 
 def prefetch(

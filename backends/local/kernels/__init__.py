@@ -62,7 +62,7 @@ def choose_kernels(name: str) -> KernelChoice:
     choices = {"auto": 0, "cpu": 0} | {f"cpu:{each}": i for i, each in enumerate(available)}
     if name not in choices:
         raise InvalidRequest(
-            f"kernels must be one of {', '.join(choices)} or reference, not {name!r}"
+            f"kernels must be one of {', '.join(choices)}, triton or reference, not {name!r}"
         )
     if not available:
         raise InvalidRequest(_MISSING)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from continuum.backends.local.kernels.card import CardArrays
 from continuum.backends.local.kernels.interface import STRIP, AttentionShape, GdnShape, Positions
 from continuum.context.spec import PAGE_TOKENS, pages_for
 
@@ -34,12 +35,13 @@ class ReferenceKernels:
         return torch.empty(rows, columns, dtype=torch.float32)
 
     def embed(self, matrix: Tensor, ids: NDArray[np.int32]) -> Tensor:
-        return matrix[torch.from_numpy(ids)]
+        return matrix[torch.from_numpy(ids)].float()
 
     def linear(
         self, x: Tensor, matrix: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        out = functional.linear(x, matrix, bias)
+        out = functional.linear(x.to(matrix.dtype), matrix).float()
+        out = out if bias is None else out + bias
         return out if residual is None else out + residual
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -70,12 +72,12 @@ class ReferenceKernels:
         for first_row, num_rows, start, first_page in positions.spans.tolist():
             rows, end = slice(first_row, first_row + num_rows), start + num_rows
             pages = torch.from_numpy(positions.table[first_page : first_page + pages_for(end)])
-            new = torch.arange(start, end)
+            pages, new = pages.to(q.device), torch.arange(start, end, device=q.device)
             keys[pages[new // PAGE_TOKENS], new % PAGE_TOKENS] = k[rows]
             values[pages[new // PAGE_TOKENS], new % PAGE_TOKENS] = v[rows]
             seen = (q[rows], keys[pages].flatten(0, 1)[:end], values[pages].flatten(0, 1)[:end])
             query, key, value = (x.transpose(0, 1)[None].contiguous() for x in seen)
-            mask = torch.arange(end) <= new[:, None]
+            mask = torch.arange(end, device=q.device) <= new[:, None]
             out = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
             outputs.append(out[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
@@ -110,6 +112,20 @@ class ReferenceKernels:
             memory += k[t, :, :, None] * delta[:, None]
             out[t] = (q[t, :, None] @ memory).flatten()
         strips.copy_(padded.unflatten(2, (-1, STRIP)))
+
+
+class CardReference(CardArrays, ReferenceKernels):
+    """The same on a card, with weights in its dtype."""
+
+    name = "reference"
+    page_dtype = torch.float32
+
+    def page_elements(self, shape: AttentionShape) -> int:
+        return shape.page_floats
+
+    def copy_blocks(self, source: Tensor, destination: Tensor, pairs: Tensor) -> None:
+        for origin, target in pairs.tolist():  # one by one, which takes no memory
+            destination[target] = source[origin] if origin >= 0 else 0
 
 
 def _rotate(x: Tensor, positions: Positions) -> Tensor:

@@ -1,0 +1,80 @@
+"""With CUDA_VISIBLE_DEVICES=0 these tests run on that card; else in Triton's interpreter."""
+
+import pytest
+
+pytest.importorskip("triton")
+
+import torch
+
+from continuum.backends.local import device
+from continuum.backends.local.gpu import startup
+from continuum.backends.local.gpu.hardware import Gpu
+from continuum.backends.local.kernels.card import CardArrays, open_card
+from tests.gpu.support import HAS_CARD, ImitatedCard, hasten_interpreter, imitate_tensor_cores
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    hasten_interpreter(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def new_arrays_are_full_of_nan(monkeypatch):
+    empty = CardArrays.empty
+
+    def poisoned(*arguments):
+        array = empty(*arguments)
+        with torch.utils._python_dispatch._disable_current_modes():
+            return array.fill_(torch.nan)
+
+    monkeypatch.setattr(CardArrays, "empty", poisoned)
+
+
+@pytest.fixture(scope="session")
+def imitation():
+    """One for all tests, so that its self-check runs once."""
+    return ImitatedCard()
+
+
+@pytest.fixture
+def card(imitation, monkeypatch):
+    """The card that `device="cuda"` finds: the real one, or its imitation."""
+    if HAS_CARD:
+        return open_card(0)
+    imitate_tensor_cores(monkeypatch)
+    monkeypatch.setattr(device, "find_gpu", lambda ordinal: Gpu(ordinal, 90))
+    monkeypatch.setattr(startup, "open_card", lambda ordinal: imitation)
+    return imitation
+
+
+@pytest.fixture
+def host():
+    """The plain interpreter, in fp32."""
+    if HAS_CARD:
+        pytest.skip("Triton compiles in this process")
+    return open_card(None)
+
+
+@pytest.fixture(scope="session")
+def small_dense(seeded):
+    return seeded("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+
+
+@pytest.fixture(scope="session")
+def small_hybrid(seeded):
+    """The interpreter's time goes by layers and heads."""
+    return seeded(
+        "qwen3_5",
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        linear_num_key_heads=1,
+        linear_num_value_heads=1,
+        linear_value_head_dim=8,
+    )
+
+
+@pytest.fixture(params=["small_dense", "small_hybrid"])
+def small(request):
+    return request.getfixturevalue(request.param)
