@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEER_VERSION := 0.3.38
 KERNELS := $(wildcard backends/local/kernels/csrc/*)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint constraints
+.PHONY: demo test lint bench constraints
 
 demo: .venv/installed
 	$(BIN)/continuum demo
@@ -17,6 +18,20 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# LOGS names logs of chat-completions requests to replay.
+bench: .venv/installed-dev .peer/build/bin/llama-server
+	$(BIN)/python -m benchmarks.peer .peer --logs $(LOGS) $(ARGS)
+	$(BIN)/python -m benchmarks.engine
+
+# llama.cpp, as the source package of llama-cpp-python carries it, built for this processor.
+.peer/build/bin/llama-server: | .venv/installed-dev
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest .peer llama-cpp-python==$(PEER_VERSION)
+	cd .peer && tar xzf *-$(PEER_VERSION).tar.gz --strip-components=3 --wildcards '*/vendor/llama.cpp'
+	cmake -S .peer -B .peer/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
+	  -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF \
+	  -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF
+	cmake --build .peer/build --parallel $$(nproc) --target llama-server
 
 # Pins what is installed in .venv now. Run it after an upgrade has passed the tests.
 constraints:

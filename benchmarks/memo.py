@@ -12,7 +12,7 @@ from pathlib import Path
 
 import diskcache
 
-from benchmarks.timing import medians, seconds
+from benchmarks.timing import medians, peak_bytes, seconds
 from continuum import BackendRegistry, Session
 from continuum.backends import FunctionBackend
 from continuum.stored import StoredReply, reply_key
@@ -72,15 +72,12 @@ def look_up(path: Path, count: int) -> None:
             session.chat(question(n)).step for n in random.Random(0).sample(range(count), 20_000)
         ]
     assert all(step.memo_hit for step in steps)
-    peak = next(
-        line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
-    )
     median = statistics.median(step.seconds for step in steps)
     print(
         f"  {count:>9,} entries, {path.stat().st_size / 1e6:,.0f} MB: "
         f"opens in {opening * 1000:.0f} ms; "
         f"a hit from disk takes {median * 1e6:.0f} µs; "
-        f"peak memory after 20,000 is {int(peak.split()[1]) / 1000:.0f} MB",
+        f"peak memory after 20,000 is {peak_bytes() / 1e6:.0f} MB",
         flush=True,
     )
 

@@ -6,8 +6,12 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+Contenders = Mapping[str, Callable[[], float]]
+"""Each measures once and returns its figure."""
+
 _generator = random.Random(0)
 
 
@@ -22,15 +26,28 @@ def seconds(work: Callable[[], object], times: int = 1) -> float:
     return (time.perf_counter() - began) / times
 
 
-def medians(
-    contenders: Mapping[str, Callable[[], float]], unit: str, rounds: int = 5
-) -> list[float]:
-    """Each contender measures once and returns its figure. The first round only warms up."""
-    figures = [[measure() for measure in contenders.values()] for _ in range(rounds + 1)][1:]
-    results = []
-    for name, own in zip(contenders, zip(*figures, strict=True), strict=True):
-        results.append(statistics.median(own))
-        print(
-            f"  {name:44} {results[-1]:9.1f} {unit} ({min(own):.1f} to {max(own):.1f})", flush=True
-        )
-    return results
+def peak_bytes(process: int | str = "self") -> int:
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
+
+
+def show(name: str, figures: list[float], unit: str) -> None:
+    spread = f" ({min(figures):.1f} to {max(figures):.1f})" if len(figures) > 1 else ""
+    print(f"  {name:44} {statistics.median(figures):9.1f} {unit}{spread}", flush=True)
+
+
+def sample(contenders: Contenders, unit: str, rounds: int) -> dict[str, list[float]]:
+    figures: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            figures[name].append(measure())
+    for name, own in figures.items():
+        show(name, own, unit)
+    return figures
+
+
+def medians(contenders: Contenders, unit: str, rounds: int = 5) -> list[float]:
+    """After a round that only warms up."""
+    for measure in contenders.values():
+        measure()
+    return [statistics.median(own) for own in sample(contenders, unit, rounds).values()]
