@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
+from continuum.backends.local.json_rules import LIMITS, cause_of, json_rule
 from continuum.backends.local.parsing import CALL, END_CALL, END_THINK, THINK
 from continuum.backends.local.sampler import Logits
 from continuum.errors import InvalidRequest, describe
-from continuum.wire.schemas import closed
 
-# With free white space, a small model may write nothing else until its tokens run out.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = LLParserLimits(verbose_errors=False)
 _ANY = "/(?s:.*)/"
 
 
@@ -60,7 +56,9 @@ class Constraint:
     def _check(self) -> None:
         matcher = self._matcher
         if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
-            cause = _cause(matcher.get_error()) or "no text can satisfy it"
+            cause = cause_of(matcher.get_error())
+            if not cause or cause.startswith("NoExtension"):
+                cause = "no text can satisfy it"
             raise InvalidRequest(f"the reply's grammar cannot go on: {cause}")
 
 
@@ -86,7 +84,7 @@ class Grammars:
     def constraint(self, form: Form) -> Constraint:
         rules = {"start": self._start(form), "GAP": r"/[ \n]{1,4}/"}
         if form.answer == "json":
-            rules["answer"] = self._json(form.schema, "response_format")
+            rules["answer"] = json_rule(form.schema, "response_format")
         elif form.answer == "text":
             unlike_call = "" if form.tags_calls or not form.functions else r" & ~/(?s:\s*\{.*)/"
             rules |= {"answer": "TEXT", "TEXT": _text_without(CALL) + unlike_call}
@@ -95,10 +93,10 @@ class Grammars:
         if form.functions:
             rules |= self._calls(form)
         lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=LIMITS)
         if matcher.is_error():
             raise InvalidRequest(
-                f"the reply's grammar cannot be built: {_cause(matcher.get_error())}"
+                f"the reply's grammar cannot be built: {cause_of(matcher.get_error())}"
             )
         return Constraint(matcher)
 
@@ -115,7 +113,7 @@ class Grammars:
         rules, calls = {}, []
         key = "arguments" if form.tags_calls else "parameters"
         for n, (name, schema) in enumerate(form.functions.items()):
-            rules[f"arguments_{n}"] = self._json(schema, f"the parameters of the tool {name!r}")
+            rules[f"arguments_{n}"] = json_rule(schema, f"the parameters of the tool {name!r}")
             head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
             calls.append(f'{json.dumps(head, ensure_ascii=False)} arguments_{n} "}}"')
         rules["call"] = " | ".join(calls)
@@ -127,20 +125,10 @@ class Grammars:
         rules["tagged"] = rf'"\n" call "\n" {self._marker(END_CALL)}'
         return rules | {"calls": f"{first} tagged" + rf' ("\n" {tag} tagged)*' * form.many_calls}
 
-    def _json(self, schema: Any, what: str) -> str:
-        """It is judged as it was given: closing it could make overlapping `oneOf`s seem apart."""
-
-        def rule(content: dict[str, Any]) -> str:
-            return f"%json {json.dumps({**content, 'x-guidance': _STYLE}, ensure_ascii=False)}"
-
-        if error := LLMatcher.validate_grammar(f"start: {rule(schema)}", limits=_LIMITS):
-            raise InvalidRequest(f"{what}: the grammar cannot express this schema: {_cause(error)}")
-        return rule(closed(schema))
-
     def _marker(self, marker: str) -> str:
         """A marker may be a token that no text spells."""
-        token = self._tokenizer.token_to_id(marker) if self._vocabulary else None
-        is_special = token is not None and self._vocabulary.is_special_token(token)
+        vocabulary, token = self._vocabulary, self._tokenizer.token_to_id(marker)
+        is_special = token is not None and vocabulary.is_special_token(token)
         return f"<[{token}]>" if is_special else json.dumps(marker)
 
     def _text_until(self, name: str, marker: str) -> dict[str, str]:
@@ -153,10 +141,3 @@ class Grammars:
 def _text_without(marker: str) -> str:
     escaped = marker.replace("/", r"\/")
     return f"{_ANY} & ~/(?s:.*{escaped}.*)/"
-
-
-def _cause(message: str) -> str:
-    """Less llguidance's quotation of the grammar, which the caller did not write."""
-    cause = re.split(r"\n +\d+ \| |\n<", message)[0]
-    cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
-    return " ".join(cause.partition(". Enable '")[0].split())[:400]

@@ -53,16 +53,16 @@ class Outputs:
         limits_calls = choice != "auto" or not many_calls or any(f.get("strict") for f in offered)
         if schema is None and not (offered and limits_calls):
             return None
-        if schema is not None or must_call:
-            for name in ("stop", "ignore_eos"):
-                if options.get(name):
-                    raise InvalidRequest(
-                        f"{name!r} cannot go with response_format or a forced tool_choice: "
-                        "the grammar decides where the reply ends"
-                    )
+        is_text = schema is None and not must_call
+        for name in ("ignore_eos",) if is_text else ("ignore_eos", "stop"):
+            if options.get(name):
+                raise InvalidRequest(
+                    f"{name!r} cannot go with this response_format or tool_choice: "
+                    "the grammar decides where the reply ends"
+                )
         return Form(
             thought=self._thought(chat_prompt),
-            answer="none" if must_call else "text" if schema is None else "json",
+            answer="text" if is_text else "none" if must_call else "json",
             schema=schema,
             functions={function["name"]: _arguments(function) for function in functions},
             many_calls=many_calls,

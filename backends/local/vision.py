@@ -102,19 +102,21 @@ class Vision:
     def _load_tower(self) -> Any:
         with self._loading.lock:
             if self._tower is None:
-                tensors = Tensors(self._files)
-                prefix = (
-                    "model.visual." if "model.visual.pos_embed.weight" in tensors else "visual."
-                )
-                with torch.random.fork_rng(devices=()):  # its random weights are overwritten
-                    tower = transformers.AutoModel.from_config(
-                        self._config.vision_config, dtype=torch.float32
-                    )
-                for name, weight in tower.state_dict().items():
-                    weight.copy_(tensors.tensor(prefix + name, *weight.shape))
-                self._files.check_unchanged()
-                self._tower = tower.eval()
+                self._tower = _read_tower(self._files, self._config.vision_config)
             return self._tower
+
+
+def _read_tower(files: ModelFiles, config: Any) -> Any:
+    tensors = Tensors(files)
+    prefix = "model.visual." if "model.visual.pos_embed.weight" in tensors else "visual."
+    with torch.device("meta"):
+        outline = transformers.AutoModel.from_config(config)
+    weights = {
+        name: tensors.tensor(prefix + name, *weight.shape).to(torch.float32, copy=True)
+        for name, weight in outline.state_dict().items()
+    }
+    files.check_unchanged()
+    return outline.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
 
 
 def _numerics() -> str:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+Schema = dict[str, Any]
+
 _BY_NAME = ("$defs", "definitions", "properties", "patternProperties")
-_IN_TURN = ("anyOf", "oneOf", "prefixItems")
+_IN_TURN = ("allOf", "anyOf", "oneOf", "prefixItems")
 _SINGLE = ("items", "additionalProperties")
 _MAY_NEED_MORE = ("additionalProperties", "patternProperties", "minProperties")
 
@@ -14,34 +17,35 @@ class _Merges(Exception):
     """An object's fields come from several schemas, so that none of them names all."""
 
 
-def closed(schema: Any) -> Any:
+def mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy in which each subschema has been changed, the inner ones first."""
+    if not isinstance(schema, dict):
+        return schema
+    result = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _BY_NAME and isinstance(value, dict):
+            result[keyword] = {name: mapped(each, change) for name, each in value.items()}
+        elif keyword in _IN_TURN and isinstance(value, list):
+            result[keyword] = [mapped(each, change) for each in value]
+        elif keyword in _SINGLE:
+            result[keyword] = mapped(value, change)
+    return change(result)
+
+
+def closed(schema: Schema) -> Any:
     """An object that lists its properties, and says nothing of others, may have no others."""
     try:
-        return _closed(schema)
+        return mapped(schema, _close)
     except _Merges:
         return schema
 
 
-def _closed(schema: Any) -> Any:
-    if not isinstance(schema, dict):
-        return schema
+def _close(schema: Schema) -> Schema:
     has_fields = "properties" in schema or "required" in schema
     if "allOf" in schema or (has_fields and schema.keys() & {"anyOf", "oneOf", "$ref"}):
         raise _Merges
-    result = dict(schema)
-    for keyword, value in schema.items():
-        if keyword in _BY_NAME and isinstance(value, dict):
-            result[keyword] = {name: _closed(each) for name, each in value.items()}
-        elif keyword in _IN_TURN and isinstance(value, list):
-            result[keyword] = [_closed(each) for each in value]
-        elif keyword in _SINGLE:
-            result[keyword] = _closed(value)
     named, required = schema.get("properties"), schema.get("required", [])
-    is_listed = isinstance(named, dict) and isinstance(required, list)
-    if (
-        is_listed
-        and not schema.keys() & _MAY_NEED_MORE
-        and all(n in [*result["properties"]] for n in required)
-    ):
-        result["additionalProperties"] = False
-    return result
+    if not isinstance(named, dict) or not isinstance(required, list):
+        return schema
+    is_open = schema.keys() & _MAY_NEED_MORE or any(str(name) not in named for name in required)
+    return schema if is_open else {**schema, "additionalProperties": False}

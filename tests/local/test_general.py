@@ -10,18 +10,12 @@ import torch
 import transformers
 
 from continuum import ContinuumWarning, InvalidRequest, Reason, Session
-from continuum.backends.local.general.trials import TOLERANCE
+from continuum.backends.local.general.layout import Layout
+from continuum.backends.local.general.trials import Trials
 from tests.support.sessions import EXACT, cold, local_session, python, tokens, user
 
+TOLERANCE = 1e-3
 GPT2 = "hf:openai-community/gpt2"
-REUSABLE = {
-    "a sliding window": ("mistral", {}),
-    "windows among full layers": ("gemma2", {}),
-    "mamba": ("mamba", {}),
-    "mamba2": ("mamba2", {}),
-    "convolutions among full layers": ("lfm2", {}),
-    "rwkv": ("rwkv", {}),
-}
 SHORT = {"max_position_embeddings": 64}
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64}
@@ -50,10 +44,9 @@ def error_against_transformers(model, prompt, reply):
     return np.abs(as_array(reply.logprobs) - expected).max()
 
 
-@pytest.mark.parametrize("name", REUSABLE)
-def test_a_prefix_is_reused_from_memory_and_from_disk_within_the_tolerance(seeded, name, tmp_path):
-    family, changes = REUSABLE[name]
-    model, shared, hits = seeded(family, **changes), tokens(270), []
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "mamba", "mamba2", "lfm2", "rwkv"])
+def test_a_prefix_is_reused_from_memory_and_from_disk_within_the_tolerance(seeded, family, tmp_path):
+    model, shared, hits = seeded(family), tokens(270), []
     for ends in ([[], [7, 8, 9]], [[10, 11], []]):
         with Session.open(tmp_path / "a.db", cache="state") as session:
             for end in ends:
@@ -111,8 +104,6 @@ def test_conversations_at_once_in_little_memory_keep_their_own_state(seeded, fam
 
 
 def test_the_seeded_mamba_remembers_enough_for_a_lost_state_to_show(seeded, monkeypatch):
-    from continuum.backends.local.general.trials import Trials
-
     # Without the trial, several tokens would go in at once, and its scan would start from zeros.
     monkeypatch.setattr(Trials, "resumes_with", lambda trials, layout: None)
     model, session = seeded("mamba"), local_session()
@@ -153,7 +144,8 @@ def test_pretrained_gpt2_a_window_and_mamba_reuse_a_prefix_in_another_process(se
     [
         ("llama", {"rope_parameters": DYNAMIC, **SHORT}, "'dynamic', depends on the total length"),
         ("llama", {"rope_parameters": LONGROPE}, "'longrope', depends on the total length"),
-        ("recurrent_gemma", {}, ""),
+        ("recurrent_gemma", {}, "it hands back no state"),
+        ("minimax", {}, "holds a MiniMaxCache"),
     ],
 )
 def test_unsafe_state_is_not_reused_but_whole_replies_are_and_it_says_so(
@@ -186,6 +178,18 @@ def test_unsafe_state_is_not_reused_but_whole_replies_are_and_it_says_so(
                 rows = [whole(torch.tensor([ids[:-n]])).logits[0, -1] for n in range(6, 0, -1)]
             expected = torch.stack(rows).log_softmax(-1).numpy()
         assert np.abs(as_array(reply.logprobs) - expected).max() < TOLERANCE
+
+
+def test_state_that_does_not_come_back_as_it_was_saved_is_never_reused(seeded, monkeypatch):
+    read = Layout.read
+    monkeypatch.setattr(
+        Layout, "read", lambda layout, pages, state, count: read(layout, pages, 0.99 * state, count)
+    )
+    model, session = seeded("mamba2"), local_session()
+    with pytest.warns(ContinuumWarning, match="a trial run from saved state did not match"):
+        session.generate(tokens(30), model=model, **EXACT)
+    reply = session.generate(tokens(40), model=model, **EXACT)
+    assert not reply.step.hit and error_against_transformers(model, tokens(40), reply) < TOLERANCE
 
 
 def test_a_model_that_looks_ahead_is_refused(seeded):

@@ -156,6 +156,13 @@ def test_an_image_in_a_reused_prefix_is_not_encoded_again_even_after_a_restart(
     assert all(same_bits(reply, cold(messages, model, **ALL)) for messages, reply in asked)
 
 
+def test_an_image_is_not_reused_where_torch_may_round_otherwise(seeing, monkeypatch):
+    session, messages = local_session(), ask(BEFORE, square("red"))
+    session.chat(messages, model=seeing, **ALL)
+    monkeypatch.setattr(torch, "get_num_threads", lambda count=torch.get_num_threads(): count + 1)
+    assert session.chat(messages, model=seeing, **ALL).step.prefix_hit_len == IMAGE_START
+
+
 def test_a_later_turn_resumes_past_the_image_at_the_right_positions(seeing, encodings):
     session, history = local_session(), ask(BEFORE, noise(64, 24))
     first = session.chat(history, model=seeing, **ALL)

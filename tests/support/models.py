@@ -63,6 +63,7 @@ FAMILIES = {
         "RecurrentGemmaConfig",
         {"num_hidden_layers": 3, "lru_width": 72, "attention_window_size": 16},
     ),
+    "minimax": ("MiniMaxConfig", {"head_dim": 12, "num_local_experts": 2}),
     "bert": ("BertConfig", {}),
 }
 IMAGE_MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]

@@ -30,11 +30,14 @@ class Forward:
         self, tokens: Sequence[int], start: int = 0, cache: Cache = None, num_logits: int = 1
     ) -> tuple[torch.Tensor, Cache]:
         """The last tokens' logits and the new cache. `cache`, at `start` tokens, is used up."""
+        positions = torch.arange(start, start + len(tokens))
         offered = {
             "use_cache": True,
             "logits_to_keep": max(num_logits, 1),  # 0 would mean all
-            "cache_position": torch.arange(start, start + len(tokens)),
+            "cache_position": positions,
         }
+        if start:  # not every model reads them off its cache
+            offered["position_ids"] = positions[None]
         arguments = {name: value for name, value in offered.items() if name in self._accepts}
         if cache is not None and self._cache_name:
             arguments[self._cache_name] = cache

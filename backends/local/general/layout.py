@@ -97,9 +97,9 @@ class Layout:
         self.state_floats += window * row.numel()
         self._kept[path] = Part(slice(first, self.state_floats), tuple(row.shape), axis, window)
 
-    def read(self, pages: Tensor, table: list[int], state: Tensor, num_tokens: int) -> Cache:
-        """A cache that shares no memory with the pool. `pages` is [page][token][row_floats]."""
-        rows = pages[table].flatten(0, 1)[:num_tokens] if self._paged else pages
+    def read(self, pages: Tensor, state: Tensor, num_tokens: int) -> Cache:
+        """`pages` is a copy of the sequence's, [page][token][row_floats]. The cache views it."""
+        rows = pages.flatten(0, 1)[:num_tokens]
 
         def restored(path: Path, leaf: Any) -> Any:
             if part := self._paged.get(path):

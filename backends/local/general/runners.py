@@ -66,6 +66,7 @@ class PooledRunner:
         _, page_bytes, _, state_bytes = model.state_shape
         self._pages = _blocks(pool, False, page_bytes).unflatten(1, (PAGE_TOKENS, -1))
         self._states = _blocks(pool, True, state_bytes)
+        self._gathered = torch.empty(0)
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk], threads: int) -> NDArray[np.float32]:
@@ -82,8 +83,8 @@ class PooledRunner:
             state.zero_()  # a window that is not full yet must not carry another's leftovers
         cache = None
         if chunk.start:
-            table = chunk.pages[: pages_for(chunk.start)]
-            cache = self._layout.read(self._pages, table, state, chunk.start)
+            pages = self._gather(chunk.pages[: pages_for(chunk.start)])
+            cache = self._layout.read(pages, state, chunk.start)
         # Only the state after a pass can be seen, so each capture ends one.
         ends: dict[int, int | None] = dict(chunk.plan.capture_points)
         ends.setdefault(len(chunk.tokens), None)
@@ -98,6 +99,13 @@ class PooledRunner:
             logits.append(rows)
             done = end
         return logits
+
+    def _gather(self, table: list[int]) -> torch.Tensor:
+        """Into one buffer: fresh memory at each step would cost more than the copy does."""
+        if len(self._gathered) < len(table):
+            self._gathered = torch.empty(2 * len(table), *self._pages.shape[1:])
+        out = self._gathered[: len(table)]
+        return torch.index_select(self._pages, 0, torch.tensor(table), out=out)
 
 
 class PrivateRunner:

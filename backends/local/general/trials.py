@@ -22,6 +22,8 @@ from continuum.errors import InvalidRequest
 TOLERANCE = 1e-3
 """Of log-probabilities, between a resumed run and a whole one."""
 _STATE_TOLERANCE = 1e-3
+_CAUSAL_TOLERANCE = 1e-2
+"""Looser, since a model that fails it is refused: mere rounding must never do that."""
 _SAMPLE_TOKENS, _SPLIT, _TOKENS = (3, 5), 11, 14
 
 
@@ -39,7 +41,7 @@ class Trials:
         logits = self._forward(changed, num_logits=_TOKENS)[0]
         if not logits.isfinite().any(dim=1).all():
             raise InvalidRequest("its logits are not finite; its weights may be damaged")
-        if not _agree(logits[:_SPLIT], self._expected[:_SPLIT]):
+        if not _agree(logits[:_SPLIT], self._expected[:_SPLIT], _CAUSAL_TOLERANCE):
             raise InvalidRequest("it is not causal: a token's logits depend on later tokens")
 
     def layout(self, context_tokens: int) -> Layout:
@@ -56,7 +58,7 @@ class Trials:
             cache = self._forward(self._tokens[:_SPLIT])[1]
             if layout:
                 pages, state = _flattened(layout, cache, _SPLIT)
-                cache = layout.read(pages, [0], state, _SPLIT)
+                cache = layout.read(pages, state, _SPLIT)
             self._forward(self._other)  # it overwrites any state that the modules keep
             rest = self._tokens[_SPLIT:]
             logits, cache = model.advance(rest, _SPLIT, cache, len(rest))
@@ -80,8 +82,8 @@ def _is_near(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch.dist(a, b) <= _STATE_TOLERANCE * torch.linalg.vector_norm(b))
 
 
-def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch.allclose(a.log_softmax(-1), b.log_softmax(-1), rtol=0, atol=TOLERANCE)
+def _agree(a: torch.Tensor, b: torch.Tensor, tolerance: float = TOLERANCE) -> bool:
+    return torch.allclose(a.log_softmax(-1), b.log_softmax(-1), rtol=0, atol=tolerance)
 
 
 def length_dependent_rope(config: Any) -> dict[str, Any] | None:
