@@ -45,7 +45,9 @@ def error_against_transformers(model, prompt, reply):
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "mamba", "mamba2", "lfm2", "rwkv"])
-def test_a_prefix_is_reused_from_memory_and_from_disk_within_the_tolerance(seeded, family, tmp_path):
+def test_a_prefix_is_reused_from_memory_and_from_disk_within_the_tolerance(
+    seeded, family, tmp_path
+):
     model, shared, hits = seeded(family), tokens(270), []
     for ends in ([[], [7, 8, 9]], [[10, 11], []]):
         with Session.open(tmp_path / "a.db", cache="state") as session:

@@ -13,6 +13,7 @@ import pytest
 from pydantic import BaseModel, Field, create_model
 
 from continuum import Graph, InvalidRequest, Session
+from continuum.backends.local.earlier import EarlierReplies
 from continuum.backends.local.sampler import Sampler
 from continuum.wire.schemas import closed
 from tests.support.models import CHATML, SMOL, byte_tokenizer
@@ -130,6 +131,20 @@ def test_constrained_and_free_calls_share_a_batch_and_are_set_aside_unchanged(de
     assert session.cache().coordinators()[0].num_set_aside > 0
     for n, reply in enumerate(replies):
         assert same_bits(reply, ask(cold, n))
+
+
+def test_a_draft_is_accepted_only_as_far_as_the_grammar_would_have_gone(model, monkeypatch):
+    schema = {"type": "array", "items": record(name=WORD), "minItems": 4, "maxItems": 4}
+    options = {"response_format": wanting(schema), "logprobs": 2, "temperature": 1, "seed": 3}
+    expected = cold(user("Go"), model, **options)
+    # It breaks the schema half way, and goes on past the end.
+    draft, half = expected.tokens * 2, len(expected.tokens) // 2
+    draft[half : half + 2] = byte_tokenizer().encode("\n]")
+    monkeypatch.setattr(EarlierReplies, "closest", lambda *arguments: [draft])
+    reply = local_session().chat(user("Go"), model=model, **options)
+    assert same_bits(reply, expected) and reply.finish_reason == "stop"
+    assert half < reply.step.accepted_tokens < reply.step.drafted_tokens
+    check_valid(reply.text, schema)
 
 
 def test_it_streams_works_on_the_general_runner_and_needs_no_template(seeded):

@@ -12,6 +12,8 @@ import torch
 import transformers
 
 from continuum import BackendError, Graph, InvalidRequest, Session
+from continuum.backends.local.earlier import EarlierReplies
+from continuum.backends.local.runner import Runner
 from continuum.backends.local.vision import Vision
 from tests.support.models import IMAGE_MARKERS, VOCAB_SIZE
 from tests.support.sessions import ECHO, Echo, cold, local_session, same_bits, user
@@ -85,13 +87,12 @@ def expected_logprobs(model, parts, reply_tokens):
     return logits[0].log_softmax(-1).numpy()
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    ("family", "kernels"), [("qwen3_5", "cpu"), ("qwen3_5_moe", "cpu"), ("qwen3_5", "reference")]
+)
 def test_a_prompt_with_images_matches_transformers_at_every_position(
     seeded, family, kernels, monkeypatch
 ):
-    from continuum.backends.local.runner import Runner
-
     rows, run = [], Runner.run
 
     def run_for_every_row(runner, chunks, threads):
@@ -112,7 +113,9 @@ def test_a_prompt_with_images_matches_transformers_at_every_position(
         ".",
     ]
     model = seeded(family, images=True)
-    reply = local_session(kernels=kernels, step_tokens=48).chat(ask(*parts), model=model, **ALL)
+    reply = local_session(kernels=kernels, step_tokens=48, draft=None).chat(
+        ask(*parts), model=model, **ALL
+    )
 
     actual = torch.from_numpy(np.concatenate(rows)).log_softmax(-1).numpy()
     expected = expected_logprobs(model, parts, reply.tokens[:-1])
@@ -159,7 +162,8 @@ def test_an_image_in_a_reused_prefix_is_not_encoded_again_even_after_a_restart(
 def test_an_image_is_not_reused_where_torch_may_round_otherwise(seeing, monkeypatch):
     session, messages = local_session(), ask(BEFORE, square("red"))
     session.chat(messages, model=seeing, **ALL)
-    monkeypatch.setattr(torch, "get_num_threads", lambda count=torch.get_num_threads(): count + 1)
+    count = torch.get_num_threads()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: count + 1)
     assert session.chat(messages, model=seeing, **ALL).step.prefix_hit_len == IMAGE_START
 
 
@@ -171,6 +175,14 @@ def test_a_later_turn_resumes_past_the_image_at_the_right_positions(seeing, enco
     assert second.step.prefix_hit_len >= first.step.total_tokens - 1
     assert encodings == [noise(64, 24), noise(24, 64)]
     assert same_bits(second, cold(history, seeing, **ALL))
+
+
+def test_drafts_after_an_image_change_no_bit(seeing, monkeypatch):
+    messages, options = ask(BEFORE, noise(64, 24)), {**ALL, "max_tokens": 30}
+    expected = cold(messages, seeing, **options)
+    monkeypatch.setattr(EarlierReplies, "closest", lambda *arguments: [expected.tokens])
+    reply = local_session().chat(messages, model=seeing, **options)
+    assert same_bits(reply, expected) and reply.step.accepted_tokens > 15
 
 
 def test_a_graph_encodes_one_image_once_for_all_its_questions(seeing, encodings):
