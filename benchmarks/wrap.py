@@ -54,6 +54,8 @@ async def measure(session, bare, stream, seconds, prompt_bytes):
         messages = [system, {"role": "user", "content": f"Question\n{next(_numbers)}\n"}]
         plain, miss, hit = [await timed(one, messages, stream) for one in (bare, wrapped, wrapped)]
         rows.append((plain, miss - plain - commits[-1], commits[-1], hit))
+    if inspect.isawaitable(closing := bare.close()):
+        await closing
     assert len(commits) == len(rows) == session.metrics().reasons["memo", "hit"]
     return [median(column) for column in zip(*rows, strict=True)]
 

@@ -61,6 +61,15 @@ def _names_read(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     )
 
 
+def _declared_fields(kind: Any) -> object:
+    """A pydantic class keeps its fields, with their defaults and limits, out of its attributes."""
+    if hasattr(kind, "model_json_schema"):
+        with suppress(Exception):  # a field's type may have no schema
+            return kind.model_json_schema(), repr(kind.model_config)
+        return repr(kind.model_fields), repr(kind.model_config)
+    return {name: str(hint) for name, hint in vars(kind).get("__annotations__", {}).items()}
+
+
 class _Walk:
     def __init__(self, lenient: bool) -> None:
         self._lenient = lenient
@@ -159,7 +168,7 @@ class _Walk:
             if isinstance(member, _METHODS)
             or (not name.startswith("__") and type(member) in (*_PLAIN, tuple, list, dict, set))
         }
-        return kind.__qualname__, kind.__bases__, members
+        return kind.__qualname__, kind.__bases__, members, _declared_fields(kind)
 
     def _state(self, value: Any) -> tuple[Any, ...]:
         """What `copy` would need to make an equal object."""

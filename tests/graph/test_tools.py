@@ -207,3 +207,20 @@ def test_a_side_effect_whose_value_cannot_be_kept_is_still_not_repeated():
     with pytest.raises(StoreError, match=r"node 'connect'.*already finished"):
         session.run(g, run_id="r")
     assert (session.run(g, {"connect": "given"}, run_id="r"), made) == (["given"], [1])
+
+
+def test_classes_of_one_name_differ_by_their_fields():
+    def record(**fields):
+        return pydantic.create_model("Record", __module__=__name__, **fields)
+
+    def typed(**fields):
+        return type("Record", (), {"__annotations__": fields})
+
+    classes = [
+        *(record(a=int), record(b=int), record(a=str), record(a=(int, 1)), record(a=(int, 2))),
+        record(a=(int, pydantic.Field(gt=0))),
+        *(record(a=record(b=int)), record(a=record(b=str))),
+        *(typed(a=int), typed(a=str), typed(b=int)),
+    ]
+    assert len(set(map(fingerprint, classes))) == len(classes)
+    assert fingerprint(record(a=int)) == fingerprint(classes[0])
