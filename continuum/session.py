@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import copy
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-from continuum.calls import Message, Reply, ReuseStepRecord
+from continuum.calls import Message, Reply
 from continuum.concurrency import Cancellation
 from continuum.context import KVCacheIndex
 from continuum.errors import InvalidRequest, Rejected
 from continuum.graph import Graph
 from continuum.graph.interpreter import run_graph
-from continuum.metrics.observer import NodeEvent, ReuseObserver
-from continuum.metrics.totals import CacheTierStats, ReuseMetrics
+from continuum.metrics.observer import NodeEvent
 from continuum.pipeline.call import (
     Call,
     Foreign,
@@ -25,30 +23,23 @@ from continuum.pipeline.call import (
     make_call,
     make_foreign_call,
 )
+from continuum.pipeline.controls import Location, SessionControls, of_type
 from continuum.pipeline.graph_host import GraphHost
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import Step, Steps, finish
 from continuum.pipeline.streams import AsyncStream, Stream, in_thread
-from continuum.policy import ReusePolicy
 from continuum.registry import BackendRegistry
-from continuum.scope import Scope
 from continuum.sizes import parse_size
-from continuum.tiers.layers import LayerKVCacheIndex
-from continuum.tiers.memo import MemoTable
-from continuum.tiers.memory_graph import MemoryGraphStore
-from continuum.tiers.semantic import EmbeddingProvider, SemanticCacheIndex
-from continuum.tiers.semantic.embeddings import as_provider
 from continuum.wrap.blocks import StepBlock, Surroundings, surroundings
 
 if TYPE_CHECKING:
     import httpx2
 
 T = TypeVar("T")
-Location = str | os.PathLike[str]
 Inputs = Mapping[Any, Any]
 
 
-class Session:
+class Session(SessionControls):
     """Safe across threads. Built directly, it has tiers 1 and 2 in memory; see also `open`."""
 
     def __init__(
@@ -59,15 +50,15 @@ class Session:
         *,
         external_cache: KVCacheIndex | None = None,
     ) -> None:
-        cache = _of_type(KVCacheIndex, external_cache, "external_cache") or max_cache_entries
-        self._runtime = Runtime(
-            _of_type(str, id, "id") or "",
-            _of_type(BackendRegistry, backends, "backends") or BackendRegistry(),
+        cache = of_type(KVCacheIndex, external_cache, "external_cache") or max_cache_entries
+        runtime = Runtime(
+            of_type(str, id, "id") or "",
+            of_type(BackendRegistry, backends, "backends") or BackendRegistry(),
             cache if isinstance(cache, KVCacheIndex) else KVCacheIndex(cache),
         )
-        self._namespace = ""
+        super().__init__(runtime)
         self._defaults: Mapping[str, Any] = {}
-        self._is_view = self._names_tenant = False
+        self._names_tenant = False
 
     @classmethod
     def open(
@@ -81,11 +72,15 @@ class Session:
         sampled: Literal["fresh", "replay"] = "fresh",
         memory: int | str = "2GB",
         disk: int | str = "20GB",
+        blobs: Location | None = None,
         readonly: bool = False,
         clock: Callable[[], float] = time.time,
         **call_defaults: Any,
     ) -> Self:
         """A session with the memo and layer tiers, kept in a SQLite file and a folder beside it.
+
+        A `postgresql://` URL is a store for several hosts; its `blobs`, a folder or
+        `s3://bucket/prefix`, need naming only once.
 
         With `cache="only"` and `readonly=True` it replays: no call can reach a backend.
         """
@@ -102,12 +97,19 @@ class Session:
         session = cls(id, backends)
         session._namespace, session._defaults = check_namespace(namespace), call_defaults
         runtime = session._runtime
-        opened = Store.open(store, disk_bytes, readonly=readonly, clock=clock)
+        runtime.replays_only = readonly and call_defaults.get("cache") == "only"
+        opened = Store.open(
+            store,
+            disk_bytes,
+            blobs=blobs,
+            readonly=readonly,
+            rides_outages=not runtime.replays_only,
+            clock=clock,
+        )
         runtime.attach_store(
             opened, memory_bytes, "verify" if semantic is True else semantic or None
         )
         runtime.replays_samples = sampled == "replay"
-        runtime.replays_only = readonly and call_defaults.get("cache") == "only"
         return session
 
     def using(self, namespace: str | None = None, **call_defaults: Any) -> Self:
@@ -151,9 +153,7 @@ class Session:
 
         With a `run_id`, every finished node is journalled, and the same id resumes.
         """
-        return self._run(
-            graph, inputs, run_id, GraphHost(self._runtime, self._namespace, self._defaults)
-        )
+        return self._run(graph, inputs, run_id, GraphHost(self._runtime, *self._surroundings()))
 
     def chat(
         self, messages: Sequence[Message], *, model: str | None = None, **options: Any
@@ -188,7 +188,7 @@ class Session:
     ) -> list[Any]:
         import asyncio
 
-        host = GraphHost(self._runtime, self._namespace, self._defaults, asyncio.get_running_loop())
+        host = GraphHost(self._runtime, *self._surroundings(), asyncio.get_running_loop())
         return await in_thread(partial(self._run, graph, inputs, run_id, host), host.cancellation)
 
     async def achat(
@@ -289,140 +289,3 @@ class Session:
     def replays(self) -> bool:
         """Whether a call made now must be served a stored reply."""
         return self._runtime.replays_only or self._surroundings().options.get("cache") == "only"
-
-    # Policy and tiers
-
-    def _changing(self) -> Runtime:
-        if self._is_view:
-            raise InvalidRequest(
-                "a view cannot be changed; change its session, or make another view"
-            )
-        return self._runtime
-
-    def policy(self) -> ReusePolicy:
-        return self._runtime.policy
-
-    def set_policy(self, policy: ReusePolicy) -> None:
-        self._changing().policy = _of_type(ReusePolicy, policy, "policy") or ReusePolicy.always()
-
-    def cache_namespace(self) -> str:
-        return self._namespace
-
-    def set_cache_namespace(self, namespace: str) -> None:
-        self._changing()
-        self._namespace = check_namespace(namespace)
-
-    def cache(self) -> KVCacheIndex:
-        return self._runtime.cache
-
-    def cache_size(self) -> int:
-        """How many pages and checkpoints are in memory."""
-        return self._runtime.cache.size()
-
-    def memo_table(self) -> MemoTable | None:
-        return self._runtime.memo
-
-    def set_memo_table(self, table: MemoTable | None) -> None:
-        self._changing().memo = _of_type(MemoTable, table, "table")
-
-    def semantic_cache(self) -> SemanticCacheIndex | None:
-        return self._runtime.semantic
-
-    def set_semantic_cache(self, index: SemanticCacheIndex | None) -> None:
-        self._changing().semantic = _of_type(SemanticCacheIndex, index, "index")
-
-    def set_embedding_provider(
-        self, provider: EmbeddingProvider | Callable[..., Any] | None
-    ) -> None:
-        """The default is all-MiniLM-L6-v2. With None, the semantic tier is skipped."""
-        self._changing().embedder = None if provider is None else as_provider(provider)
-
-    def memory_graph(self) -> MemoryGraphStore | None:
-        return self._runtime.memory_graph
-
-    def set_memory_graph(self, graph: MemoryGraphStore | None) -> None:
-        self._changing().flush()
-        self._runtime.memory_graph = _of_type(MemoryGraphStore, graph, "graph")
-
-    def layer_cache(self) -> LayerKVCacheIndex | None:
-        return self._runtime.layers
-
-    def set_layer_cache(self, index: LayerKVCacheIndex | None) -> None:
-        self._changing().flush()
-        self._runtime.layers = _of_type(LayerKVCacheIndex, index, "index")
-
-    # Inspecting
-
-    def id(self) -> str:
-        return self._runtime.metrics.session_id
-
-    def identify(self, model: str) -> str:
-        """What the model's replies are filed under. Raises if there is no such model."""
-        return self._runtime.models.resolve(model, self._runtime.replays_only)[1]
-
-    def run_count(self) -> int:
-        return self._runtime.metrics.run_count
-
-    def metrics(self) -> ReuseMetrics:
-        """The live totals."""
-        return self._runtime.metrics
-
-    def reset_metrics(self) -> None:
-        self._runtime.metrics.reset()
-
-    def cache_stats(self) -> list[CacheTierStats]:
-        return self._runtime.stats()
-
-    def observer(self) -> ReuseObserver | None:
-        return self._runtime.observer
-
-    def set_observer(self, observer: ReuseObserver | None) -> None:
-        self._changing().observer = observer
-
-    # Persisting
-
-    def save_cache_metadata(self, path: Location) -> bool:
-        """Writes all tiers to a store, atomically. False, with a warning, if it cannot."""
-        from continuum.pipeline import snapshots
-
-        self._runtime.catch_up()
-        return snapshots.save(self._runtime, path)
-
-    def load_cache_metadata(self, path: Location) -> bool:
-        """Merges a store into the attached tiers. False if there is no such file."""
-        from continuum.pipeline import snapshots
-
-        self._runtime.catch_up()
-        return snapshots.load(self._runtime, path)
-
-    def forget(
-        self,
-        step: ReuseStepRecord | str | None = None,
-        *,
-        namespace: str | None = None,
-        model: str | None = None,
-        derived: bool = True,
-    ) -> int:
-        """Removes a step's reply, or all of a namespace or model, in every process's memory too.
-
-        With a memory graph, what was `derived` from the step goes too. Counts the replies.
-        """
-        runtime = self._runtime
-        if sum(subject is not None for subject in (step, namespace, model)) != 1:
-            raise InvalidRequest("forget takes exactly one of step, namespace and model")
-        if namespace is not None:
-            return runtime.forget(Scope("namespace", check_namespace(namespace)))
-        if model is not None:
-            return sum(
-                runtime.forget(Scope("model", one)) for one in runtime.models.identities(model)
-            )
-        record = step if isinstance(step, ReuseStepRecord) else runtime.find_step(str(step))
-        doomed = runtime.memory_graph.derived(record) if derived and runtime.memory_graph else {}
-        doomed[record.key] = record.id
-        return sum(runtime.forget(Scope("key", key), step_id) for key, step_id in doomed.items())
-
-
-def _of_type(kind: type[T], value: object, name: str) -> T | None:
-    if value is None or isinstance(value, kind):
-        return value
-    raise InvalidRequest(f"{name} must be a {kind.__name__}, not {value!r:.80}")

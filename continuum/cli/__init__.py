@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from continuum import ContinuumError, ContinuumWarning, __version__
-from continuum.cli import calibrate, demo, history, logs, serve, upkeep
+from continuum.cli import calibrate, demo, history, logs, moving, serve, upkeep
 from continuum.cli.console import err, say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -47,7 +47,7 @@ def _add(command: Callable[..., None]) -> None:
                 say(f"error: {error}", "red", console=err)
                 raise typer.Exit(2) from None
 
-    app.command()(guarded)
+    app.command(command.__name__.rstrip("_"))(guarded)
 
 
 for _command in (
@@ -59,6 +59,8 @@ for _command in (
     history.report,
     upkeep.check,
     upkeep.prune,
+    moving.export,
+    moving.import_,
     upkeep.simulate,
     calibrate.calibrate,
     serve.serve,

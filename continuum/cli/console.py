@@ -18,9 +18,14 @@ from continuum.metrics.summary import printable
 DEFAULT_STORE = "continuum.db"
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-StoreOption = Annotated[str, typer.Option("--store", "-s", help="The SQLite file.")]
+StoreOption = Annotated[
+    str,
+    typer.Option(
+        "--store", "-s", envvar="CONTINUUM_STORE", help="A SQLite file or a postgresql:// URL."
+    ),
+]
 StoreArgument = Annotated[
-    str | None, typer.Argument(metavar="[STORE]", help="The SQLite file; the same as --store.")
+    str | None, typer.Argument(metavar="[STORE]", help="The same as --store.")
 ]
 
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=False)

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Annotated, Any
 
 import orjson
@@ -41,7 +40,7 @@ _STYLES = {
 def demo(
     model: Annotated[str, typer.Option("--model", "-m")] = DEFAULT_MODEL,
     store: Annotated[
-        Path | None, typer.Option("--store", "-s", help="Keep the store here.")
+        str | None, typer.Option("--store", "-s", help="Keep the store in this file or database.")
     ] = None,
     as_json: JsonFlag = False,
     in_child: Annotated[bool, typer.Option("--in-child", hidden=True)] = False,
@@ -49,7 +48,7 @@ def demo(
     """Watch a small support agent reuse its work, also in a second process."""
     names = [name for name in _PHASES if name.startswith("new_process") == in_child]
     with ExitStack() as stack:
-        store = store or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "demo.db"
+        store = store or f"{stack.enter_context(tempfile.TemporaryDirectory())}/demo.db"
         phases = []
         with Session.open(
             store, backends=(backends := BackendRegistry()), semantic=True
@@ -96,8 +95,8 @@ def _run_phase(session: Session, model: str, name: str) -> dict[str, Any]:
     return {"phase": name, "seconds": time.perf_counter() - began, "steps": steps}
 
 
-def _in_new_process(model: str, store: Path) -> list[dict[str, Any]]:
-    arguments = ["demo", "--in-child", "--json", "--model", model, "--store", str(store)]
+def _in_new_process(model: str, store: str) -> list[dict[str, Any]]:
+    arguments = ["demo", "--in-child", "--json", "--model", model, "--store", store]
     # -P: a folder named continuum in the working directory must not hide the installed package.
     done = subprocess.run(
         [sys.executable, "-P", "-m", "continuum.cli", *arguments], capture_output=True

@@ -115,7 +115,7 @@ def explain(
             else heapq.nlargest(1, like, key=attrgetter("started_at"))
         ):
             raise InvalidRequest(
-                f"{store} has no step {step!r}" if step else f"{store} has no miss on record"
+                f"{opened.name} has no " + (f"step {step!r}" if step else "miss on record")
             )
         record = found[0]
         record.explainer = Explainer(history)

@@ -48,7 +48,7 @@ def check(
         )
         say(f"Checked {findings.checked.total():,} rows and their tensors: {found}{ending}.")
         if findings.orphans:
-            say(f"{findings.orphans} harmless files of interrupted writes go at the next open.")
+            say(f"{findings.orphans} harmless files of interrupted writes are left for prune.")
     if not is_sound:
         raise typer.Exit(1)
 
@@ -69,7 +69,7 @@ def prune(
 
     disk_bytes = parse_size(disk, "--disk") if disk else UNLIMITED
     with Store.open(path or store, readonly=True) as before:
-        size_before = before.size_bytes()
+        size_before = before.database.size_bytes()
     with Session.open(path or store, disk=UNLIMITED) as session:
         if namespace is not None:
             session.forget(namespace=namespace)
@@ -77,11 +77,12 @@ def prune(
             session.forget(model=model)
     with Store.open(path or store, disk_bytes) as opened:  # opening trims
         opened.collect_orphans(wait=True)
-        opened.compact()
+        opened.database.compact()
+        size_after = opened.database.size_bytes()
     if as_json:
-        print_json({"bytes_before": size_before, "bytes_after": opened.size_bytes()})
+        print_json({"bytes_before": size_before, "bytes_after": size_after})
     else:
-        say(f"From {format_size(size_before)} to {format_size(opened.size_bytes())}.")
+        say(f"From {format_size(size_before)} to {format_size(size_after)}.")
 
 
 def simulate(

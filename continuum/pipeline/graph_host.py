@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from continuum.calls import Reply, Request
+from continuum.calls import Reply, Request, ReuseStepRecord
 from continuum.concurrency import Cancellation
-from continuum.errors import ContinuumError, InvalidRequest
+from continuum.errors import ContinuumError, InvalidRequest, Rejected
 from continuum.graph.host import LlmWork, Outline
 from continuum.keys import digest
 from continuum.metrics.observer import NodeEvent, RunEvent
@@ -33,16 +33,13 @@ class GraphHost:
         runtime: Runtime,
         namespace: str,
         defaults: Mapping[str, Any],
+        records: Sequence[list[ReuseStepRecord]],
         loop: AbstractEventLoop | None = None,
     ) -> None:
         runtime.catch_up()
         self.cancellation = Cancellation()
-        self._runtime, self._namespace, self._defaults, self._loop = (
-            runtime,
-            namespace,
-            defaults,
-            loop,
-        )
+        self._runtime, self._namespace, self._defaults = runtime, namespace, defaults
+        self._records, self._loop = records, loop
         self._run = runtime.next_step_id()
         self._events: list[NodeEvent] = []
         self._listeners: dict[str, tuple[Backend, Context] | None] = {}
@@ -56,7 +53,18 @@ class GraphHost:
         call.frame, call.sources = work.frame, work.sources
         forecast = partial(self._requests, call.model, work.forecast)
         step = Step(self._runtime, call, self.cancellation, forecast, work.on_dispatch, self._run)
-        return finish(step.run(streams=False))
+        try:
+            reply = finish(step.run(streams=False))
+        except Rejected as error:
+            self._note(error.reply)
+            raise
+        self._note(reply)
+        return reply
+
+    def _note(self, reply: Reply | None) -> None:
+        if reply:
+            for records in self._records:
+                records.append(reply.step)
 
     def _calls(self, forecast: Forecast) -> Iterator[Call]:
         for outline in forecast():

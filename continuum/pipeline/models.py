@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from continuum.errors import CacheMiss, ContinuumError
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 _IDENTITIES_KEPT = 16
 _MAX_FACTS = 4096
+_IDENTITIES_OF = "identities of "
 
 
 class ModelDirectory:
@@ -49,7 +51,7 @@ class ModelDirectory:
 
     def identities(self, model: str) -> list[str]:
         """All that this string has stood for, the newest last."""
-        return (self.recall(f"identities of {model!a}") or "").splitlines()
+        return (self.recall(_IDENTITIES_OF + ascii(model)) or "").splitlines()
 
     def resolve(
         self, model: str, offline: bool, given: Backend | None = None
@@ -67,9 +69,29 @@ class ModelDirectory:
                 return None, known[-1]
             raise CacheMiss(f"no reply of {model!r} is stored, and {error}") from error
         if self._current.get(model) != identity:
-            if (known := self.identities(model))[-1:] != [identity]:
-                newest = [*(old for old in known if old != identity), identity][-_IDENTITIES_KEPT:]
-                self.remember(f"identities of {model!a}", "\n".join(newest))
-            self._current[model] = identity
-            self._former[model] = [old for old in known if old != identity]
+            self._file(model, identity)
         return backend, identity
+
+    def _file(self, model: str, identity: str) -> None:
+        known = self.identities(model)
+        former = [old for old in known if old != identity]
+        if known[-1:] != [identity]:
+            self._remember_identities(_IDENTITIES_OF + ascii(model), [*former, identity])
+        self._current[model], self._former[model] = identity, former
+
+    def _remember_identities(self, key: str, identities: list[str]) -> None:
+        self.remember(key, "\n".join(identities[-_IDENTITIES_KEPT:]))
+
+    def refile(self) -> None:
+        """After an outage: tells the store of the models that were first used during it."""
+        self._facts.clear()
+        for model, identity in self.in_use().items():
+            self._file(model, identity)
+
+    def adopt(self, other: ModelDirectory, wanted: Collection[str]) -> None:
+        """Learns another's names for these identities. What a name stands for here stays newest."""
+        for key, value in other.facts().items():
+            new = [identity for identity in value.splitlines() if identity in wanted]
+            if new and key.startswith(_IDENTITIES_OF):
+                own = (self.recall(key) or "").splitlines()
+                self._remember_identities(key, [*(one for one in new if one not in own), *own])

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from continuum.calls import ReuseStepRecord
 from continuum.concurrency import Cancellation, ForkSafe
 from continuum.context import KVCacheIndex
-from continuum.errors import ContinuumWarning, InvalidRequest, describe, warn
+from continuum.errors import ContinuumWarning, InvalidRequest, StoreError, describe, warn
 from continuum.metrics.explain import Explainer
 from continuum.metrics.observer import ReuseObserver
 from continuum.metrics.summary import Summary
@@ -68,10 +68,10 @@ class Runtime(ForkSafe):
         """The steps that are waiting for a backend."""
         self._journal: Journal | None = None
         self._observer_has_failed = False
+        self._outages_made_good = 0
         self.after_fork()
 
     def attach_store(self, store: Store, memory_bytes: int, semantic_mode: str | None) -> None:
-        from continuum.store.blobs import FolderBlobs
         from continuum.store.facts import FactRows
         from continuum.store.history import History
         from continuum.store.journal import Journal
@@ -96,8 +96,8 @@ class Runtime(ForkSafe):
             FactRows(store),
         )
         self.explainer.archive = self.history
-        if isinstance(store.blobs, FolderBlobs) and not store.readonly:
-            self.in_flight = CallsInFlight(store.blobs.lock)
+        if not store.readonly:
+            self.in_flight = CallsInFlight(store.database)
         store.notices.listen(self.drop_from_memory)
 
     def after_fork(self) -> None:
@@ -113,6 +113,10 @@ class Runtime(ForkSafe):
             raise InvalidRequest("the session is closed")
         if self.store:
             self.store.notices.deliver()
+            database = self.store.database
+            if database.num_outages != self._outages_made_good and not database.is_away:
+                self._outages_made_good = database.num_outages
+                self.models.refile()
 
     def journal(self) -> Journal:
         """The store's; a session with no store keeps one in memory."""
@@ -180,7 +184,7 @@ class Runtime(ForkSafe):
         )
 
     def summary(self) -> Summary:
-        place = self.store.path if self.store and self.store.path else "memory"
+        place = self.store.name if self.store else "memory"
         title = f"Session {self.metrics.session_id!r} on {place}"
         return (
             Summary(f"{title}, closed", [])
@@ -197,6 +201,24 @@ class Runtime(ForkSafe):
         return max(
             (tier.drop(scope) for tier in (self.memo, self.semantic) if tier is not None), default=0
         )
+
+    @contextmanager
+    def undisturbed(self, consequence: str) -> Iterator[None]:
+        """For work that must not take an outage's empty answers for the truth."""
+        database = self.store and self.store.database
+        num_outages = database.num_outages if database else 0
+
+        def check() -> None:
+            if database and (database.is_away or database.num_outages != num_outages):
+                raise StoreError(f"{consequence}: {database.name} cannot be reached")
+
+        check()
+        try:
+            yield
+        except InvalidRequest:
+            check()
+            raise
+        check()
 
     def forget(self, scope: Scope, step_id: str = "") -> int:
         """Counts the replies that it removed."""

@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import closing
 from pathlib import Path
 
 from continuum.errors import StoreError, warn
 from continuum.pipeline.runtime import Runtime
 from continuum.store import opening
+from continuum.store.addresses import Location, Server, locate
 from continuum.store.blobs import FolderBlobs
 from continuum.store.connections import FAILURES, cause_of
 from continuum.store.facts import FactRows
+from continuum.store.local import LocalDatabase
 from continuum.store.replies import ReplyRows
-from continuum.store.store import Store
+from continuum.store.store import UNLIMITED, Store
 from continuum.tiers.layers import LayerKVCacheIndex
 from continuum.tiers.memo import MemoTable
 from continuum.tiers.memory_graph import MemoryGraphStore
 from continuum.tiers.semantic import SemanticCacheIndex
 
 
-def _file(location: str | os.PathLike[str]) -> Path:
-    if (path := opening.locate(location)) is None:
-        raise StoreError("a snapshot needs a file")
-    return path
+def _is_own(runtime: Runtime, place: Path | Server | None) -> bool:
+    name = place.name if isinstance(place, Server) else place and str(place)
+    return runtime.store is not None and runtime.store.name == name
 
 
-def save(runtime: Runtime, location: str | os.PathLike[str]) -> bool:
-    path = _file(location)
+def save(runtime: Runtime, location: Location) -> bool:
+    path = locate(location)
     runtime.flush()
-    if runtime.store and runtime.store.path == path:
-        return runtime.store.failure is None and not runtime.store.readonly
+    if runtime.store and _is_own(runtime, path):
+        store = runtime.store
+        return store.failure is None and not (store.readonly or store.database.is_away)
+    if not isinstance(path, Path):
+        raise StoreError("a snapshot needs a file")
     replaces = opening.format_version(path) is not None
     blobs = FolderBlobs.beside(path)
     try:
@@ -51,22 +54,10 @@ def save(runtime: Runtime, location: str | os.PathLike[str]) -> bool:
 
 
 def _write(runtime: Runtime, draft: Path, blobs: FolderBlobs, over: Path | None) -> None:
-    with Store(draft, blobs=blobs, clock=runtime.clock) as target:
+    with Store(LocalDatabase(draft, UNLIMITED, blobs=blobs), clock=runtime.clock) as target:
         target.failure = ""  # no warning of its own: a failure here fails the save
-        layers, facts = LayerKVCacheIndex(store=target), FactRows(target)
-        layers.save_all(runtime.cache)
-        if runtime.layers:
-            layers.merge(runtime.layers)
-        if runtime.memo:
-            MemoTable(memory=1, rows=ReplyRows(target)).put_all(runtime.memo.entries())
-        if runtime.semantic is not None:
-            SemanticCacheIndex(runtime.semantic.max_entries, store=target).merge(runtime.semantic)
-        if runtime.memory_graph:
-            MemoryGraphStore(runtime.memory_graph.max_entries, store=target).merge(
-                runtime.memory_graph
-            )
-        for key, value in runtime.models.facts().items():
-            facts.put(key, value)
+        with runtime.undisturbed("the snapshot would be incomplete"):
+            _copy_tiers(runtime, target)
         if target.failure:
             raise StoreError(target.failure)
         if over:
@@ -75,13 +66,29 @@ def _write(runtime: Runtime, draft: Path, blobs: FolderBlobs, over: Path | None)
                 old.overwrite_with(target)
 
 
-def load(runtime: Runtime, location: str | os.PathLike[str]) -> bool:
-    path = _file(location)
-    if not path.exists():
+def _copy_tiers(runtime: Runtime, target: Store) -> None:
+    layers, facts = LayerKVCacheIndex(store=target), FactRows(target)
+    layers.save_all(runtime.cache)
+    if runtime.layers:
+        layers.merge(runtime.layers)
+    if runtime.memo:
+        MemoTable(memory=1, rows=ReplyRows(target)).put_all(runtime.memo.entries())
+    if runtime.semantic is not None:
+        SemanticCacheIndex(runtime.semantic.max_entries, store=target).merge(runtime.semantic)
+    if graph := runtime.memory_graph:
+        MemoryGraphStore(graph.max_entries, store=target).merge(graph)
+    for key, value in runtime.models.facts().items():
+        facts.put(key, value)
+
+
+def load(runtime: Runtime, location: Location) -> bool:
+    if (place := locate(location)) is None:
+        raise StoreError("a snapshot needs a file")
+    if isinstance(place, Path) and not place.exists():
         return False
-    if runtime.store and runtime.store.path == path:
+    if _is_own(runtime, place):
         return True
-    with Store.open(path, readonly=True) as source:
+    with Store.open(location, readonly=True) as source:
         layers = LayerKVCacheIndex(store=source)
         if runtime.layers and not runtime.layers.store.readonly:
             runtime.layers.merge(layers)

@@ -47,7 +47,7 @@ def render(store: Store, since: float, until: float, prices: Mapping[str, stats.
     )
     environment.filters |= {"size": format_size, "duration": format_duration, "moment": _moment}
     return environment.get_template("page.html").render(
-        name=store.path.name if store.path else "memory",
+        name=store.path.name if store.path else store.name,
         summary=summary,
         tiers=TIERS,
         bars=runs[-MAX_BARS:],

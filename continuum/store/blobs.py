@@ -12,23 +12,31 @@ from continuum.store.locks import FileLock
 
 
 class Blobs(Protocol):
-    def writing(self) -> AbstractContextManager[object]:
+    run_bytes: int
+    """How much is worth reading at once; 0 where a read costs no more than its bytes."""
+
+    @property
+    def is_available(self) -> bool: ...
+
+    def writing(self, name: str) -> AbstractContextManager[object]:
         """Held from a write until its commit, so that no one takes the blob for an orphan."""
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         """All or nothing, and on the disk before it returns."""
 
     def read(self, name: str, offset_bytes: int, size_bytes: int) -> bytes:
-        """Comes up short if the blob is missing, cut or unreadable."""
+        """Comes up short if the blob is missing, cut or unreadable. May raise `Away`."""
 
     def delete(self, names: Iterable[str]) -> None: ...
 
 
 class MemoryBlobs:
+    run_bytes, is_available = 0, True
+
     def __init__(self) -> None:
         self._blobs: dict[str, bytes] = {}
 
-    def writing(self) -> AbstractContextManager[object]:
+    def writing(self, name: str) -> AbstractContextManager[object]:
         return nullcontext()
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
@@ -43,6 +51,8 @@ class MemoryBlobs:
 
 
 class FolderBlobs:
+    run_bytes, is_available = 0, True
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -53,21 +63,21 @@ class FolderBlobs:
     def lock(self, name: str, *, shared: bool = False) -> FileLock:
         return FileLock(f"{self.folder}/{name}.lock", shared=shared)
 
-    def writing(self) -> FileLock:
+    def writing(self, name: str = "") -> FileLock:
         return self.lock("write", shared=True)
 
-    def _path(self, name: str) -> Path:
+    def path(self, name: str) -> Path:
         # Names come from rows that may be damaged; none may lead out of the folder.
         return self.folder / f"{name if str(name).isalnum() else 'invalid'}.seg"
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
-        unfinished = self._path(name).with_suffix(".tmp")
+        unfinished = self.path(name).with_suffix(".tmp")
         try:
             with open(unfinished, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
                 file.writelines(chunks)
                 file.flush()
                 os.fsync(file.fileno())
-            unfinished.replace(self._path(name))
+            unfinished.replace(self.path(name))
         except BaseException:
             with suppress(OSError):
                 unfinished.unlink()
@@ -75,7 +85,7 @@ class FolderBlobs:
 
     def read(self, name: str, offset_bytes: int, size_bytes: int) -> bytes:
         try:
-            with self._path(name).open("rb", buffering=0) as file:
+            with self.path(name).open("rb", buffering=0) as file:
                 return os.pread(file.fileno(), size_bytes, offset_bytes)
         except OSError:
             return b""
@@ -83,7 +93,7 @@ class FolderBlobs:
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(OSError):  # what stays is an orphan, for the next collection
-                self._path(name).unlink()
+                self.path(name).unlink()
 
     def orphans(self, names: Collection[str]) -> list[Path]:
         """The files of interrupted writes, and the segments that are not among `names`."""
@@ -99,7 +109,7 @@ class FolderBlobs:
         if not self.folder.is_dir():
             return
         for path in self.folder.glob("call-*.lock"):
-            if (abandoned := FileLock(path)).acquire(wait=False):
+            if (abandoned := FileLock(path)).try_acquire():
                 abandoned.release()
         if (lock := self.lock("write")).acquire(wait=wait):
             try:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sqlalchemy import (
+    ColumnElement,
     Connection,
     Select,
     Table,
@@ -38,6 +39,7 @@ from continuum.store.schema import (
     runs,
     sealed,
     segments,
+    sizes,
     states,
     steps,
 )
@@ -64,6 +66,9 @@ def log_bytes(disk_bytes: int) -> int:
 
 
 def file_bytes(connection: Connection) -> int:
+    """What the rows take. In PostgreSQL, that leaves out its indexes and dead rows."""
+    if connection.dialect.name == "postgresql":
+        return table_bytes(connection, sizes)
     pages, free = (
         connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
         for name in ("page_count", "freelist_count")
@@ -88,11 +93,20 @@ def _floor(connection: Connection, table: Table) -> float:
     return lowest if isinstance(lowest, float) else 0.0
 
 
+def worth_of(saves_tokens: int, size_bytes: int) -> float:
+    return max(1, saves_tokens) / size_bytes
+
+
+def reply_priority(worth: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Of a new reply, as the database works it out."""
+    return func.coalesce(_LOWEST[replies].correlate(None).scalar_subquery(), 0.0) + worth
+
+
 def standing(
     connection: Connection, table: Table, saves_tokens: int, size_bytes: int
 ) -> dict[str, Any]:
     """The eviction columns of a new entry."""
-    worth = max(1, saves_tokens) / size_bytes
+    worth = worth_of(saves_tokens, size_bytes)
     return {"worth": worth, "uses": 1, "priority": _floor(connection, table) + worth}
 
 
@@ -111,11 +125,12 @@ def drop_segments(connection: Connection, names: Iterable[str]) -> list[str]:
     """Deletes the rows of these segments and of all that rest on them; returns all their names."""
     dropped, waiting = set(), set(names)
     while waiting:
-        dropped.add(name := waiting.pop())
-        children = connection.scalars(select(segments.c.name).where(segments.c.parent == name))
+        batch = [waiting.pop() for _ in range(min(_BATCH, len(waiting)))]
+        dropped.update(batch)
+        children = connection.scalars(select(segments.c.name).where(segments.c.parent.in_(batch)))
         waiting |= set(children) - dropped
-        connection.execute(delete(states).where(states.c.segment == name))
-        connection.execute(delete(segments).where(segments.c.name == name))
+        connection.execute(delete(states).where(states.c.segment.in_(batch)))
+        connection.execute(delete(segments).where(segments.c.name.in_(batch)))
     return list(dropped)
 
 
@@ -216,8 +231,6 @@ class Trim:
             count_evictions(self.connection, {tier: len(rows)}, self.now, self.disk_bytes)
         if table is replies:
             keys = [row.key for row in rows if isinstance(row.key, bytes)]
-            for key in keys:
-                self.connection.execute(
-                    insert(departures), sealed(departures, key=key, reason=reason.value)
-                )
+            if gone := [sealed(departures, key=key, reason=reason.value) for key in keys]:
+                self.connection.execute(insert(departures), gone)
             keep_newest(self.connection, departures, min(MAX_STEPS, self.disk_bytes // 2048))

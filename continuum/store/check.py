@@ -8,15 +8,27 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 import orjson
-from sqlalchemy import Integer, RowMapping, Table, delete, insert, literal_column, select
+from sqlalchemy import (
+    ColumnElement,
+    Integer,
+    RowMapping,
+    Table,
+    and_,
+    delete,
+    insert,
+    literal_column,
+    select,
+    tuple_,
+)
 
 from continuum.context.spec import StateSpec
 from continuum.errors import StoreError
 from continuum.store import budget, opening
 from continuum.store.blobs import FolderBlobs
-from continuum.store.connections import FAILURES, Channel, cause_of
+from continuum.store.connections import FAILURES, SqliteChannel, Writing, cause_of
+from continuum.store.reading import Reader
 from continuum.store.schema import is_intact, metadata, segments, states
-from continuum.store.segments import SegmentRows
+from continuum.store.shared_blobs import SharedBlobs
 from continuum.store.store import Store
 
 _ROWID = literal_column("rowid", Integer).label("rowid")
@@ -29,7 +41,7 @@ class Findings:
     """Rows, by table."""
     problems: list[str] = field(default_factory=list)
     orphans: int = 0
-    """Files that a killed writer left. They do no harm, and go at the next open."""
+    """Blobs that a killed writer left. They do no harm, and are collected in time."""
     fixed: bool = False
 
 
@@ -37,11 +49,7 @@ def check(
     store: Store, *, fix: bool = False, on_row: Callable[[], object] = lambda: None
 ) -> Findings:
     findings = Findings()
-    try:
-        with store.writer.reading() as connection:
-            verdict = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()
-    except FAILURES as error:
-        verdict = cause_of(error)
+    verdict = _file_verdict(store) if store.path else "ok"
     if verdict != "ok":
         findings.problems.append(f"the SQLite file is damaged: {verdict}")
         if not fix:
@@ -49,14 +57,45 @@ def check(
     try:
         if verdict != "ok":
             _rebuild(store)
+        if fix and isinstance(store.blobs, SharedBlobs) and store.blobs.location:
+            store.blobs.place().create()  # in case the folder itself was lost
         _check_rows(store, findings, fix, on_row)
     except FAILURES as error:
-        raise StoreError(f"{store.path} could not be checked: {cause_of(error)}") from error
+        raise StoreError(f"{store.name} could not be checked: {cause_of(error)}") from error
     findings.fixed = fix and bool(findings.problems)
     return findings
 
 
-def _rows(store: Store, table: Table) -> Iterator[RowMapping]:
+def _file_verdict(store: Store) -> object:
+    try:
+        with store.writer.reading() as connection:
+            return connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()
+    except FAILURES as error:
+        return cause_of(error)
+
+
+def _server_rows(store: Store, table: Table) -> Iterator[RowMapping]:
+    query = first = select(table).order_by(*table.primary_key).limit(_BATCH)
+    while True:
+        with store.writer.reading() as connection:
+            rows = connection.execute(query).mappings().all()
+        if not rows:
+            return
+        yield from rows
+        last = tuple(rows[-1][column.name] for column in table.primary_key)
+        query = first.where(tuple_(*table.primary_key) > last)
+
+
+def _identify(table: Table, row: RowMapping) -> tuple[object, ColumnElement[bool]]:
+    """What to call a row, and how to find it again."""
+    if "rowid" in row:
+        return row["rowid"], _ROWID.op("=")(row["rowid"])
+    name = row[next(iter(table.primary_key)).name]
+    condition = and_(*(column == row[column.name] for column in table.primary_key))
+    return name.hex() if isinstance(name, bytes) else name, condition
+
+
+def _file_rows(store: Store, table: Table) -> Iterator[RowMapping]:
     """Every readable row, with its rowid. Unreadable stretches are stepped over."""
     last, stride = 0, 0
     while last < 2**62:
@@ -74,30 +113,30 @@ def _rows(store: Store, table: Table) -> Iterator[RowMapping]:
 
 
 def _check_rows(store: Store, findings: Findings, fix: bool, on_row: Callable[[], object]) -> None:
-    bad_rows: list[tuple[Table, int]] = []
+    bad_rows: list[tuple[Table, ColumnElement[bool]]] = []
     owners: dict[str, RowMapping] = {}
     items: list[RowMapping] = []
     for table in metadata.sorted_tables:
-        for row in _rows(store, table):
+        for row in (_file_rows if store.path else _server_rows)(store, table):
             findings.checked[table.name] += 1
             if not is_intact(table, row):
-                findings.problems.append(f"row {row['rowid']} of {table.name} fails its checksum")
-                bad_rows.append((table, row["rowid"]))
+                name, condition = _identify(table, row)
+                findings.problems.append(f"row {name} of {table.name} fails its checksum")
+                bad_rows.append((table, condition))
             elif table is segments:
                 owners[row["name"]] = row
             elif table is states:
                 items.append(row)
     bad_segments = _unsound_segments(store, owners, items, on_row)
     findings.problems += [f"segment {name} {why}" for name, why in bad_segments.items()]
-    if isinstance(store.blobs, FolderBlobs):
-        findings.orphans = len(store.blobs.orphans(owners))
+    findings.orphans = store.database.count_orphans()
     if fix:
-        with store.writer.transaction() as connection:
-            for table, rowid in bad_rows:
-                connection.execute(delete(table).where(_ROWID.op("=")(rowid)))
+        with store.writer.transaction(Writing.AT_LENGTH) as connection:
+            for table, condition in bad_rows:
+                connection.execute(delete(table).where(condition))
             budget.drop_segments(connection, bad_segments)
         store.collect_orphans(wait=True)
-        store.compact()
+        store.database.compact()
 
 
 def _unsound_segments(
@@ -106,12 +145,13 @@ def _unsound_segments(
     items: list[RowMapping],
     on_row: Callable[[], object],
 ) -> dict[str, str]:
-    reader, faults, listed_bytes = SegmentRows(store), dict[str, str](), Counter[str]()
+    items.sort(key=lambda row: (row["segment"], row["offset_bytes"]))
+    reader, faults, listed_bytes = Reader(store.blobs, items), dict[str, str](), Counter[str]()
     known = {row["key"] for row in items if not row["is_checkpoint"]}
     known |= {StateSpec(*orjson.loads(o["spec"])).root_key(o["namespace"]) for o in owners.values()}
-    for row in items:
+    for number, row in enumerate(items):
         on_row()
-        name, data = row["segment"], reader.read(row)
+        name, data = row["segment"], reader.read(number)
         listed_bytes[name] += len(data or b"")
         if name not in owners:
             faults[name] = "has lost its own row"
@@ -130,13 +170,15 @@ def _unsound_segments(
 def _rebuild(store: Store) -> None:
     """Copies the intact rows to a new file, and that over the old in one transaction."""
     assert store.path
-    with store.blobs.writing():
+    with FolderBlobs.beside(store.path).writing():
         draft = opening.create_beside(store.path)
         try:
-            with closing(Channel(draft)) as target:
+            with closing(SqliteChannel(draft)) as target:
                 with target.transaction() as connection:
                     for table in metadata.sorted_tables:
-                        for row in filter(lambda row: is_intact(table, row), _rows(store, table)):
+                        for row in filter(
+                            lambda row: is_intact(table, row), _file_rows(store, table)
+                        ):
                             values = {column.name: row[column.name] for column in table.columns}
                             connection.execute(insert(table).prefix_with("OR IGNORE"), values)
                 with target.driver() as source, store.writer.driver() as destination:

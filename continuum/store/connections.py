@@ -1,10 +1,12 @@
-"""Connections to the SQLite file that are safe across threads and forks."""
+"""Connections that are safe across threads and forks: what all have in common, and SQLite's."""
 
 from __future__ import annotations
 
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -20,26 +22,106 @@ FAILURES = (SQLAlchemyError, sqlite3.Error, OSError, StoreError)
 
 
 def cause_of(error: BaseException) -> str:
-    """The driver's own words, without SQLAlchemy's copy of the statement and its values."""
-    return str(getattr(error, "orig", None) or error)
+    """The driver's own first line, without the statement and its values."""
+    return " ".join(str(getattr(error, "orig", None) or error).partition("\n")[0].split())
 
 
-class Channel(ForkSafe):
-    """One connection, opened when needed and used by one thread at a time.
+class Writing(Enum):
+    IN_TURN = auto()
+    """Under the store's write lock, so that ids rise in the order of their commits."""
+    AT_LENGTH = auto()
+    """The same, for statements that may take long."""
+    AT_ONCE = auto()
+    """One statement, which commits by itself and takes no lock of ours."""
 
-    SQLite's locks do not survive a fork, so a file's connection is closed before each.
-    """
+
+class Channel(ForkSafe, ABC):
+    """One connection, opened when needed and used by one thread at a time."""
+
+    def __init__(self, url: str, **options: Any) -> None:
+        self._engine = create_engine(url, creator=self._connect, poolclass=NullPool, **options)
+        self._connection: Connection | None = None
+        self._driver: Any = None
+        self._closed = False
+        super().__init__(lock_rank=3)  # last: from here on, another thread's fork may find it
+
+    @abstractmethod
+    def _connect(self) -> Any:
+        """Opens the driver's connection, and keeps it in `_driver`."""
+
+    @abstractmethod
+    def _is_stale(self) -> bool: ...
+
+    @abstractmethod
+    def _begin(self, connection: Connection, writing: Writing) -> None:
+        """Takes the write lock at once: one taken halfway through could not be waited for."""
+
+    def _abandon(self, connection: Connection) -> None:
+        """After a failed write, so that the next one starts afresh."""
+        self.disconnect()
+
+    def _open(self) -> Connection:
+        if self._closed:
+            raise StoreError("the store has been closed")
+        if self._connection is not None and self._is_stale():
+            self.disconnect()
+        if self._connection is None:
+            self._connection = self._engine.connect()
+        return self._connection
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        with self.lock:
+            yield self._open()
+
+    def fetch(self, statement: Statement, values: Mapping[str, Any]) -> list[Any]:
+        with self.lock:
+            dialect = self._open().dialect
+            return statement.run(self._driver, dialect, values)
+
+    @contextmanager
+    def transaction(self, writing: Writing = Writing.IN_TURN) -> Iterator[Connection]:
+        with self.lock:
+            connection = None
+            try:
+                with self.reading() as connection:
+                    if writing is not Writing.AT_ONCE:
+                        self._begin(connection, writing)
+                    yield connection
+                    connection.commit()
+            except BaseException:
+                if connection is not None:
+                    self._abandon(connection)
+                raise
+
+    @contextmanager
+    def driver(self) -> Iterator[Any]:
+        """For what SQLAlchemy has no words for."""
+        with self.reading():
+            yield self._driver
+
+    def disconnect(self) -> None:
+        with self.lock:
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                with suppress(*FAILURES):
+                    connection.close()
+
+    def close(self) -> None:
+        with self.lock:
+            self.disconnect()
+            self._closed = True
+
+
+class SqliteChannel(Channel):
+    """SQLite's locks do not survive a fork, so a file's connection is closed before each."""
 
     def __init__(
         self, path: Path | None, *, readonly: bool = False, pragmas: Sequence[str] = ()
     ) -> None:
-        super().__init__(lock_rank=3)
         self._path, self._readonly, self._pragmas = path, readonly, pragmas
-        self._engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool)
-        self._connection: Connection | None = None
-        self._driver: sqlite3.Connection | None = None
         self._frozen_as: tuple[int, ...] | None = None
-        self._closed = False
+        super().__init__("sqlite://")
 
     def _resting_state(self) -> tuple[int, ...] | None:
         """The file's signature, if no one has it open and it has no log to recover."""
@@ -70,60 +152,17 @@ class Channel(ForkSafe):
         self._driver = driver
         return driver
 
-    def _open(self) -> Connection:
-        if self._closed:
-            raise StoreError("the store has been closed")
-        if self._frozen_as and self._frozen_as != self._resting_state():
+    def _is_stale(self) -> bool:
+        return self._frozen_as is not None and self._frozen_as != self._resting_state()
+
+    def _begin(self, connection: Connection, writing: Writing) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def _abandon(self, connection: Connection) -> None:
+        with suppress(*FAILURES):
+            connection.rollback()
+        if self._path:  # a store in memory ends with its connection
             self.disconnect()
-        if self._connection is None:
-            self._connection = self._engine.connect()
-        return self._connection
-
-    @contextmanager
-    def reading(self) -> Iterator[Connection]:
-        with self.lock:
-            yield self._open()
-
-    def fetch(self, statement: Statement, values: Mapping[str, Any]) -> list[Any]:
-        with self.lock:
-            dialect = self._open().dialect
-            return statement.run(self._driver, dialect, values)
-
-    @contextmanager
-    def transaction(self) -> Iterator[Connection]:
-        """Takes the write lock at once: one taken halfway through could not be waited for."""
-        with self.lock:
-            connection = self._open()
-            try:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-                yield connection
-                connection.commit()
-            except BaseException:
-                with suppress(*FAILURES):
-                    connection.rollback()
-                if self._path:
-                    self.disconnect()
-                raise
-
-    @contextmanager
-    def driver(self) -> Iterator[sqlite3.Connection]:
-        """For what SQLAlchemy has no words for."""
-        with self.lock:
-            self._open()
-            assert self._driver
-            yield self._driver
-
-    def disconnect(self) -> None:
-        with self.lock:
-            connection, self._connection, self._frozen_as = self._connection, None, None
-            if connection is not None:
-                with suppress(*FAILURES):
-                    connection.close()
-
-    def close(self) -> None:
-        with self.lock:
-            self.disconnect()
-            self._closed = True
 
     def before_fork(self) -> None:
         if self._path:

@@ -9,7 +9,10 @@ from functools import partial
 from typing import Any
 
 import orjson
-from sqlalchemy import Connection, RowMapping, Table, func, insert, select
+from sqlalchemy import Connection, Integer, RowMapping, Table, func, insert, select
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 from continuum.calls import ReuseStepRecord, dump_steps, load_steps
 from continuum.concurrency import ForkSafe
@@ -23,6 +26,19 @@ MAX_PENDING = 50_000
 MAX_PENDING_BYTES = 32 << 20
 """Past these, steps and their requests' text are left out rather than make a call wait."""
 _RECORD_BYTES = 600
+
+
+class _Position(FunctionElement[int]):
+    """Where in some bytes others first occur, counting from 1."""
+
+    type, inherit_cache = Integer(), True
+
+
+@compiles(_Position)
+def _write_position(element: _Position, compiler: SQLCompiler, **options: Any) -> str:
+    whole, part = (compiler.process(clause, **options) for clause in element.clauses)
+    is_sqlite = compiler.dialect.name == "sqlite"
+    return f"instr({whole}, {part})" if is_sqlite else f"position({part} IN {whole})"
 
 
 class History(ForkSafe):
@@ -105,7 +121,7 @@ class History(ForkSafe):
 
     def find(self, step_id: str) -> LoggedStep | None:
         self.flush()
-        among_hits = func.instr(steps.c.records, b'"id":' + orjson.dumps(step_id)) > 0
+        among_hits = _Position(steps.c.records, b'"id":' + orjson.dumps(step_id)) > 0
         for condition in (steps.c.step_id == step_id, (steps.c.step_id == "") & among_hits):
             rows = self._store.intact(steps, select(steps).where(condition)) if step_id else []
             for logged in (logged for row in rows for logged in _logged(row)):

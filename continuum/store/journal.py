@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from sqlalchemy import select
 
-from continuum.store.schema import journal
+from continuum.errors import StoreError
+from continuum.store.connections import Writing
+from continuum.store.outage import Away
+from continuum.store.schema import journal, sealed
+from continuum.store.statements import Addition
 from continuum.store.store import Store
+
+_ADD = Addition(journal)
 
 
 class Journal:
@@ -14,7 +22,11 @@ class Journal:
 
     def get(self, key: bytes) -> bytes | None:
         """None if the node has not finished; empty if it has, but its value is lost."""
-        for row in self.store.rows(select(journal).where(journal.c.key == key)):
+        try:
+            rows = self.store.ask(select(journal).where(journal.c.key == key))
+        except Away as error:  # to go on could repeat a side effect
+            raise StoreError(f"a run with a run_id needs its journal, but {error}") from None
+        for row in rows:
             if self.store.verify(journal, row) and row["key"] == key:
                 return bytes(row["value"])
             return b""
@@ -29,8 +41,9 @@ class Journal:
             "namespace": namespace,
             "model": model,
             "step_id": step_id,
+            "size_bytes": size_bytes,
             "value": value,
         }
-        self.store.write(
-            lambda db: self.store.replace(db, journal, size_bytes=size_bytes, **row), size_bytes
-        )
+        add = partial(_ADD.run, sealed(journal, **row))
+        if self.store.write(add, size_bytes, Writing.AT_ONCE) is False:
+            self.store.write(lambda db: self.store.replace(db, journal, **row))

@@ -6,9 +6,25 @@ import fcntl
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 _held: set[FileLock] = set()
+
+
+class Lock(Protocol):
+    def try_acquire(self) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+class NoLock:
+    """For a store that no other process can open."""
+
+    def try_acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
 
 
 class FileLock:
@@ -37,6 +53,9 @@ class FileLock:
                     return False
                 raise
             self._close()
+
+    def try_acquire(self) -> bool:
+        return self.acquire(wait=False)
 
     def _open(self) -> int:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, RowMapping, insert, select, update
+from sqlalchemy import Connection, RowMapping, Table, insert, select, true, update
 
 from continuum.store import budget
 from continuum.store.schema import edges, memories, sealed
@@ -21,7 +21,8 @@ class MemoryRows:
     def put(self, rows: Sequence[Mapping[str, Any]]) -> None:
         def write(connection: Connection) -> None:
             for row in rows:
-                self.store.replace(connection, memories, **{**row, "id": None})
+                unnumbered = {name: value for name, value in row.items() if name != "id"}
+                self.store.replace(connection, memories, **unnumbered)
             budget.keep_newest(connection, memories, self._max_entries)
 
         self.store.write(write, sum(row["size_bytes"] for row in rows))
@@ -68,11 +69,15 @@ class MemoryRows:
     def of_namespace(self, namespace: str) -> Iterator[RowMapping]:
         return self.store.scan(memories, memories.c.namespace == namespace)
 
-    def copy_from(self, source: MemoryRows) -> None:
-        for row in source.store.scan(memories):
+    def copy_from(self, source: MemoryRows, namespace: str | None = None) -> None:
+        def scan(table: Table) -> Iterator[RowMapping]:
+            is_wanted = true() if namespace is None else table.c.namespace == namespace
+            return source.store.scan(table, is_wanted)
+
+        for row in scan(memories):
             if not self.get([row["key"]]):
                 self.put([dict(row)])
-        for row in source.store.scan(edges):
+        for row in scan(edges):
             self.link(row["key"], [row["parent"]], row["namespace"], row["model"])
 
     def totals(self) -> tuple[int, int]:

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import os
 import uuid
 from contextlib import closing
 from pathlib import Path
 
-from sqlalchemy import Connection, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import Connection
 
 from continuum.errors import StoreError
 from continuum.store.blobs import FolderBlobs
-from continuum.store.connections import FAILURES, Channel, cause_of
+from continuum.store.connections import FAILURES, SqliteChannel, cause_of
 from continuum.store.schema import APPLICATION_ID, FORMAT_VERSION
 
 PAGE_BYTES = 2048
 
 
-def locate(store: str | os.PathLike[str]) -> Path | None:
-    """The file that a path or a database URL names; None for one in memory."""
-    name = os.fspath(store) if isinstance(store, str | os.PathLike) else None
-    if not isinstance(name, str) or not name or "\0" in name:
-        raise StoreError(f"a store is a path or a database URL, not {store!r}")
-    if "://" in name:
-        try:
-            url = make_url(name)
-        except (ArgumentError, ValueError):
-            raise StoreError("the store's URL cannot be parsed") from None
-        if url.get_backend_name() != "sqlite":
-            raise StoreError(f"only sqlite:// URLs are supported, not {url.drivername}://")
-        name = url.database or ":memory:"
-    return None if name == ":memory:" else Path(name).expanduser().resolve()
+def stored_version(connection: Connection) -> str:
+    return str(connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar())
+
+
+def known_version(version: str, store: object) -> str:
+    if not version.isdecimal() or not 1 <= int(version) <= int(FORMAT_VERSION):
+        raise StoreError(
+            f"{store} was written by a newer version of Continuum (format {version!r}; "
+            f"this one reads up to {FORMAT_VERSION!r}). Upgrade continuum-runtime to open it."
+        )
+    return version
 
 
 def format_version(path: Path) -> str | None:
@@ -41,20 +36,16 @@ def format_version(path: Path) -> str | None:
             raise StoreError("it is a folder" if path.is_dir() else "it is no regular file")
         if not path.exists() or not path.stat().st_size:
             return None
-        with closing(Channel(path, readonly=True)) as channel, channel.reading() as connection:
+        with (
+            closing(SqliteChannel(path, readonly=True)) as channel,
+            channel.reading() as connection,
+        ):
             if connection.exec_driver_sql("PRAGMA application_id").scalar() != APPLICATION_ID:
                 raise StoreError("it is another program's SQLite database")
-            version = str(
-                connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
-            )
+            version = stored_version(connection)
     except FAILURES as error:
         raise StoreError(f"{path} is not a usable Continuum store: {cause_of(error)}") from error
-    if not version.isdecimal() or not 1 <= int(version) <= int(FORMAT_VERSION):
-        raise StoreError(
-            f"{path} was written by a newer version of Continuum (format {version!r}; "
-            f"this one reads up to {FORMAT_VERSION!r}). Upgrade continuum-runtime to open it."
-        )
-    return version
+    return known_version(version, path)
 
 
 def migrate(connection: Connection) -> None:
@@ -69,7 +60,7 @@ def migrate(connection: Connection) -> None:
         command.upgrade(config, "head")
 
 
-def initialise(channel: Channel) -> None:
+def initialise(channel: SqliteChannel) -> None:
     with channel.driver() as driver:
         driver.executescript(
             f"PRAGMA page_size={PAGE_BYTES}; PRAGMA auto_vacuum=INCREMENTAL; "
@@ -84,7 +75,7 @@ def create_beside(path: Path) -> Path:
     draft = FolderBlobs.beside(path).folder / f"{uuid.uuid4().hex}.tmp"
     draft.touch(mode=0o600, exist_ok=False)
     try:
-        with closing(Channel(draft, pragmas=["journal_mode=MEMORY"])) as channel:
+        with closing(SqliteChannel(draft, pragmas=["journal_mode=MEMORY"])) as channel:
             initialise(channel)
             with channel.driver() as driver:
                 driver.execute("PRAGMA journal_mode=WAL").fetchall()
@@ -112,7 +103,7 @@ def prepare(path: Path) -> None:
             if version is None:
                 put_in_place(create_beside(path), path)
             elif version != FORMAT_VERSION:
-                with closing(Channel(path)) as channel, channel.transaction() as connection:
+                with closing(SqliteChannel(path)) as channel, channel.transaction() as connection:
                     migrate(connection)
     except StoreError:
         raise

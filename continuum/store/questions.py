@@ -57,7 +57,10 @@ def _question(row: RowMapping) -> StoredQuestion:
 
 
 class QuestionRows:
-    """A row is never changed, and its id is never used again, so ids are safe to remember."""
+    """A row is never changed, and its id is never used again, so ids are safe to remember.
+
+    Lookups raise `Away` in an outage, or their callers would forget rows that are still there.
+    """
 
     def __init__(self, store: Store, max_entries: int, max_bytes: int | None = None) -> None:
         """`max_bytes` is for a store that holds nothing else: by how much it may grow."""
@@ -73,7 +76,7 @@ class QuestionRows:
 
     def heads(self, scope: bytes, after: int, length: int) -> Iterator[Sequence[RowMapping]]:
         """In batches, the `id` and the `head` of the vector of each newer row. Not checksummed."""
-        while rows := self.store.rows(_HEADS, scope=scope, after=after, length=length):
+        while rows := self.store.ask(_HEADS, scope=scope, after=after, length=length):
             yield rows
             after = rows[-1]["id"]
 
@@ -81,7 +84,7 @@ class QuestionRows:
         """Those that are still there; None for one that is damaged."""
         return {
             row["id"]: _question(row) if self.store.verify(questions, row) else None
-            for row in self.store.rows(_BY_IDS, ids=ids)
+            for row in self.store.ask(_BY_IDS, ids=ids)
             if row["scope"] == scope
         }
 
@@ -152,6 +155,9 @@ class QuestionRows:
 
     def __iter__(self) -> Iterator[StoredQuestion]:
         return map(_question, self.store.scan(questions))
+
+    def of_namespace(self, namespace: str) -> Iterator[StoredQuestion]:
+        return map(_question, self.store.scan(questions, questions.c.namespace == namespace))
 
     def totals(self) -> tuple[int, int]:
         """How many there are, and their bytes."""

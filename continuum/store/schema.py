@@ -9,6 +9,8 @@ from typing import Any
 from sqlalchemy import (
     BigInteger,
     Column,
+    DateTime,
+    Dialect,
     Double,
     Index,
     Integer,
@@ -16,6 +18,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    TypeDecorator,
 )
 from xxhash import xxh3_64
 
@@ -23,6 +26,21 @@ APPLICATION_ID = 0x434E544D  # "CNTM", in the SQLite header
 FORMAT_VERSION = "1"  # the newest Alembic revision
 
 metadata = MetaData()
+
+
+class _EscapedText(TypeDecorator[str]):
+    """PostgreSQL's text cannot hold a null character, which a prompt or a namespace can."""
+
+    impl, cache_ok = Text, True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\1", "\1b").replace("\0", "\1a")
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\1a", "\0").replace("\1b", "\1")
+
+
+AnyText = Text().with_variant(_EscapedText(), "postgresql")
 
 
 def _column(name: str, kind: Any, *, sealed: bool = True, **options: Any) -> Column[Any]:
@@ -54,9 +72,9 @@ replies = Table(
     metadata,
     _serial(),
     _column("key", LargeBinary, unique=True),
-    _column("namespace", Text, index=True),
-    _column("model", Text),
-    _column("step_id", Text),
+    _column("namespace", AnyText, index=True),
+    _column("model", AnyText),
+    _column("step_id", AnyText),
     _column("created_at", Double),
     _column("expires_at", Double, nullable=True, index=True),
     _column("seconds", Double),
@@ -74,15 +92,15 @@ questions = Table(
     _serial(),
     _column("key", LargeBinary, unique=True),
     _column("scope", LargeBinary, index=True),
-    _column("namespace", Text),
-    _column("model", Text),
-    _column("step_id", Text),
+    _column("namespace", AnyText),
+    _column("model", AnyText),
+    _column("step_id", AnyText),
     _column("created_at", Double),
     _column("expires_at", Double, nullable=True, index=True),
     _column("seconds", Double),
     _column("size_bytes", BigInteger),
     _checksum(),
-    _column("text", Text),
+    _column("text", AnyText),
     _column("vector", LargeBinary),
     _column("reply", LargeBinary),
     _column("evidence", LargeBinary),
@@ -94,18 +112,18 @@ memories = Table(
     metadata,
     _serial(),
     _column("key", LargeBinary, unique=True),
-    _column("namespace", Text, index=True),
-    _column("model", Text),
-    _column("step_id", Text),
+    _column("namespace", AnyText, index=True),
+    _column("model", AnyText),
+    _column("step_id", AnyText),
     _column("created_at", Double),
     _column("expires_at", Double, nullable=True, index=True),
     _column("size_bytes", BigInteger),
     _column("reply_digest", LargeBinary, index=True),
     _checksum(),
-    _column("embedder", Text),
+    _column("embedder", AnyText),
     _column("vector", LargeBinary),
-    _column("prompt", Text),
-    _column("reply", Text),
+    _column("prompt", AnyText),
+    _column("reply", AnyText),
 )
 
 edges = Table(
@@ -114,8 +132,8 @@ edges = Table(
     _serial(),
     _column("key", LargeBinary, index=True),
     _column("parent", LargeBinary, index=True),
-    _column("namespace", Text),
-    _column("model", Text),
+    _column("namespace", AnyText),
+    _column("model", AnyText),
     _column("size_bytes", BigInteger),
     _checksum(),
 )
@@ -123,10 +141,10 @@ edges = Table(
 segments = Table(
     "segments",
     metadata,
-    _column("name", Text, primary_key=True),
-    _column("parent", Text, nullable=True, index=True),
-    _column("namespace", Text),
-    _column("model", Text),
+    _column("name", AnyText, primary_key=True),
+    _column("parent", AnyText, nullable=True, index=True),
+    _column("namespace", AnyText),
+    _column("model", AnyText),
     _column("size_bytes", BigInteger),
     *_standing(),
     _checksum(),
@@ -140,7 +158,7 @@ states = Table(
     _column("is_checkpoint", Integer, primary_key=True, autoincrement=False),
     _column("parent_key", LargeBinary),
     _column("tokens", LargeBinary),
-    _column("segment", Text, index=True),
+    _column("segment", AnyText, index=True),
     _column("offset_bytes", BigInteger),
     _column("layer_bytes", BigInteger),
     _column("layer_checksums", LargeBinary),
@@ -153,9 +171,9 @@ journal = Table(
     metadata,
     _serial(),
     _column("key", LargeBinary, unique=True),
-    _column("namespace", Text),
-    _column("model", Text),
-    _column("step_id", Text),
+    _column("namespace", AnyText),
+    _column("model", AnyText),
+    _column("step_id", AnyText),
     _column("size_bytes", BigInteger),
     _checksum(),
     _column("value", LargeBinary),
@@ -167,10 +185,10 @@ steps = Table(
     "steps",
     metadata,
     _serial(),
-    _column("step_id", Text, index=True),
+    _column("step_id", AnyText, index=True),
     _column("key", LargeBinary),
-    _column("namespace", Text),
-    _column("model", Text),
+    _column("namespace", AnyText),
+    _column("model", AnyText),
     _column("started_at", Double),
     _column("num_steps", Integer),
     _column("size_bytes", BigInteger),
@@ -183,7 +201,7 @@ runs = Table(
     "runs",
     metadata,
     _serial(),
-    _column("namespace", Text),
+    _column("namespace", AnyText),
     _column("started_at", Double),
     _column("size_bytes", BigInteger),
     _checksum(),
@@ -195,7 +213,7 @@ evictions = Table(
     metadata,
     _serial(),
     _column("happened_at", Double),
-    _column("tier", Text),
+    _column("tier", AnyText),
     _column("count", BigInteger),
     _checksum(),
 )
@@ -205,7 +223,7 @@ departures = Table(
     metadata,
     _serial(),
     _column("key", LargeBinary, index=True),
-    _column("reason", Text),
+    _column("reason", AnyText),
     _checksum(),
 )
 
@@ -213,8 +231,8 @@ facts = Table(
     "facts",
     metadata,
     _serial(),
-    _column("key", Text, unique=True),
-    _column("value", Text),
+    _column("key", AnyText, unique=True),
+    _column("value", AnyText),
     _checksum(),
 )
 
@@ -222,9 +240,28 @@ notices = Table(
     "notices",
     metadata,
     _serial(),
-    _column("kind", Text),
-    _column("subject", Text),
+    _column("kind", AnyText),
+    _column("subject", AnyText),
     _checksum(),
+)
+
+# Only in PostgreSQL: what SQLite's header and size, and the file's own place, would tell.
+server_metadata = MetaData()
+
+header = Table(
+    "continuum_store",
+    server_metadata,
+    Column("id", Text, primary_key=True),
+    Column("blobs", Text),
+    Column("swept_at", DateTime(timezone=True), nullable=False),
+)
+
+# Triggers keep the sum of these rows at the size of all others; see the first migration.
+sizes = Table(
+    "sizes",
+    server_metadata,
+    Column("id", BigInteger, primary_key=True),
+    Column("size_bytes", BigInteger, nullable=False),
 )
 
 

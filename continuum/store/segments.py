@@ -13,17 +13,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import Connection, RowMapping, bindparam, insert, select
-from xxhash import xxh3_64_digest
+from sqlalchemy import Connection, RowMapping, bindparam, insert, select, true
 
 from continuum.context.spec import PAGE_TOKENS, StateSpec
+from continuum.errors import StoreError
 from continuum.keys import common_prefix_len, pack_tokens, unpack_tokens
 from continuum.store import budget
 from continuum.store.connections import FAILURES
+from continuum.store.outage import Away
+from continuum.store.reading import Reader, layer_checksums
 from continuum.store.schema import sealed, segments, states
 from continuum.store.store import Store
 
-_SUM_BYTES = 8
 _ROW_BYTES = 512
 _KEYS_PER_QUERY = 256
 _ATTEMPTS = 3
@@ -64,18 +65,13 @@ class _Stale(Exception):
     """What the new segment was planned on has changed."""
 
 
-def layer_checksums(data: bytes, layer_bytes: int) -> bytes:
-    view = memoryview(data)
-    return b"".join(
-        xxh3_64_digest(view[at : at + layer_bytes]) for at in range(0, len(data), layer_bytes)
-    )
-
-
 class SegmentRows:
     def __init__(self, store: Store) -> None:
         self.store, self.capacity = store, store.disk_bytes // _ROW_BYTES
 
     def find(self, spec: StateSpec, namespace: str, tokens: Sequence[int]) -> Found:
+        if not self.store.blobs.is_available:
+            return Found([], 0, {})
         keys, pages = spec.page_keys(namespace, tokens), list[RowMapping]()
         for first in range(1, len(keys), _KEYS_PER_QUERY):
             wanted = keys[first : first + _KEYS_PER_QUERY]
@@ -114,20 +110,16 @@ class SegmentRows:
                     found[start + len(tail)] = row
         return found
 
-    def read(self, row: RowMapping, layers: range | None = None) -> bytes | None:
-        """All layers of a page or checkpoint, or a run of them; None if they are damaged."""
-        sums, layer_bytes = row["layer_checksums"], row["layer_bytes"]
-        layers = range(len(sums) // _SUM_BYTES) if layers is None else layers
-        offset_bytes = row["offset_bytes"] + layers.start * layer_bytes
-        data = self.store.blobs.read(row["segment"], offset_bytes, len(layers) * layer_bytes)
-        expected = sums[layers.start * _SUM_BYTES : layers.stop * _SUM_BYTES]
-        return data if layer_checksums(data, layer_bytes) == expected else None
-
-    def read_or_drop(self, row: RowMapping) -> bytes | None:
+    def read_or_drop(self, reader: Reader, number: int) -> bytes | None:
         """A damaged segment is dropped, so that the recomputed state can take its place."""
-        if (data := self.read(row)) is None:
+        try:
+            data = reader.read(number)
+        except Away as error:
+            self.store.ride_out(error)
+            return None
+        if data is None:
             self.store.num_damaged += 1
-            self.drop([row["segment"]])
+            self.drop([reader.rows[number]["segment"]])
         return data
 
     def drop(self, names: Sequence[str]) -> None:
@@ -143,7 +135,7 @@ class SegmentRows:
         """Stores what is new of a prefix: its pages in order, then its checkpoints."""
         for _ in range(_ATTEMPTS):
             self.store.notices.deliver()
-            if is_forgotten():
+            if is_forgotten() or not self.store.blobs.is_available:
                 return
             try:
                 self._write(spec, namespace, items)
@@ -161,7 +153,8 @@ class SegmentRows:
         old_keys = {row["key"] for row in found.checkpoints.values()}
         new = pages[num_old:] + [i for i in items if i.is_checkpoint and i.key not in old_keys]
         used = {row["segment"]: 1 for row in (*found.pages[:num_old], *found.checkpoints.values())}
-        self.store.write(lambda db: budget.touch(db, segments, used))
+        if used:
+            self.store.write(lambda db: budget.touch(db, segments, used))
 
         sizes = [spec.checkpoint_bytes if item.is_checkpoint else spec.page_bytes for item in new]
         # What does not fit whole is cut short: the start of a prefix is the likeliest to return.
@@ -178,13 +171,13 @@ class SegmentRows:
             "model": spec.model,
             "spec": spec.json,
         }
-        with self.store.blobs.writing():
+        with self.store.blobs.writing(name):
             self.store.blobs.write(name, _chunks(spec, name, new, rows))
             segment["size_bytes"] = sum(sizes[: len(rows)])
             commit = partial(self._commit, segment, rows)
             outcome = self.store.write(commit, len(rows) * _ROW_BYTES) if rows else None
             self.store.blobs.delete(outcome if isinstance(outcome, list) else [])
-            if outcome is not True:
+            if outcome is not True:  # a commit whose answer was lost leaves rows that are a miss
                 self.store.blobs.delete([name])
         if isinstance(outcome, list):
             raise _Stale
@@ -198,9 +191,13 @@ class SegmentRows:
             return []
         if segment["parent"] and db.scalar(parent) is None:
             return budget.drop_segments(db, [segment["parent"]])
+        rivals = {}
+        for first in range(0, len(rows), _KEYS_PER_QUERY):
+            keys = [row["key"] for row in rows[first : first + _KEYS_PER_QUERY]]
+            for found in db.execute(select(states).where(states.c.key.in_(keys))).mappings():
+                rivals[found["key"], found["is_checkpoint"]] = found
         for number, row in enumerate(rows):
-            same = (states.c.key == row["key"]) & (states.c.is_checkpoint == row["is_checkpoint"])
-            if rival := db.execute(select(states).where(same)).mappings().first():
+            if rival := rivals.get((row["key"], row["is_checkpoint"])):
                 # Either another process was quicker, or this is left over from beyond a gap.
                 was_quicker = (number == 0 or row["is_checkpoint"]) and self.store.verify(
                     states, rival
@@ -215,21 +212,31 @@ class SegmentRows:
     def items(self, spec: StateSpec, namespace: str, tokens: Sequence[int]) -> list[Item]:
         """A stored prefix, ready to be written to another store."""
         found = self.find(spec, namespace, tokens)
+        reader = Reader(self.store.blobs, [*found.pages, *found.checkpoints.values()])
         return [
             Item(
                 row["key"],
                 row["parent_key"],
                 unpack_tokens(row["tokens"]),
                 bool(row["is_checkpoint"]),
-                partial(self.read, row),
+                partial(self._copy, reader, number),
             )
-            for row in (*found.pages, *found.checkpoints.values())
+            for number, row in enumerate(reader.rows)
         ]
 
-    def prefixes(self) -> Iterator[tuple[StateSpec, str, list[int]]]:
-        """Every stored prefix that no other extends by a page."""
-        owners = {row["name"]: row for row in self.store.intact(segments, select(segments))}
-        pages = {row["key"]: row for row in self.store.intact(states, _PAGES)}
+    def _copy(self, reader: Reader, number: int) -> bytes | None:
+        data = reader.read(number)
+        self.store.num_damaged += data is None
+        return data
+
+    def prefixes(self, namespace: str | None = None) -> Iterator[tuple[StateSpec, str, list[int]]]:
+        """Every stored prefix that no other extends by a page; of one namespace, if given."""
+        wanted = select(segments).where(
+            true() if namespace is None else segments.c.namespace == namespace
+        )
+        owners = {row["name"]: row for row in self.store.intact(segments, wanted)}
+        theirs = _PAGES.where(states.c.segment.in_(wanted.with_only_columns(segments.c.name)))
+        pages = {row["key"]: row for row in self.store.intact(states, theirs)}
         for key in pages.keys() - {row["parent_key"] for row in pages.values()}:
             if owner := owners.get(pages[key]["segment"]):
                 parts = []
@@ -239,6 +246,12 @@ class SegmentRows:
                 spec = StateSpec(*orjson.loads(owner["spec"]))
                 if key == spec.root_key(owner["namespace"]):
                     yield spec, owner["namespace"], list(unpack_tokens(b"".join(reversed(parts))))
+
+    def copy_from(self, source: SegmentRows, namespace: str | None = None) -> None:
+        for spec, owner, tokens in source.prefixes(namespace):
+            if not source.store.blobs.is_available:
+                raise StoreError(f"the tensors of {source.store.name} cannot be reached")
+            self.write(spec, owner, source.items(spec, owner, tokens))
 
     def totals(self) -> tuple[int, int]:
         return self.store.totals(segments)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -22,81 +21,74 @@ from sqlalchemy import (
     insert,
     select,
 )
+from sqlalchemy.exc import IntegrityError
 
 from continuum.errors import StoreError, warn
 from continuum.scope import Scope
-from continuum.store import budget, opening, schema
-from continuum.store.blobs import Blobs, FolderBlobs, MemoryBlobs
-from continuum.store.connections import FAILURES, Channel, cause_of
-from continuum.store.notices import Notices, map_stamp
+from continuum.store import budget, schema
+from continuum.store.addresses import Location, Server, locate
+from continuum.store.connections import FAILURES, Writing, cause_of
+from continuum.store.database import Database
+from continuum.store.local import LocalDatabase
+from continuum.store.notices import Notices
+from continuum.store.outage import Away
 from continuum.store.statements import Statement
 
 T = TypeVar("T")
 UNLIMITED = 2**62
+COLLECT_SECONDS = 3600.0
 
 
 class Store:
-    """A read that fails finds nothing, and a write that fails is skipped, with one warning."""
+    """A read that fails finds nothing, and a write that fails is skipped, with one warning.
+
+    Unless it was opened to ride out outages, either raises `Away` while its database is.
+    """
 
     def __init__(
         self,
-        path: Path | None,
+        database: Database | Path | None,
         disk_bytes: int = UNLIMITED,
         *,
-        readonly: bool = False,
-        blobs: Blobs | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        """Takes a file that is ready, or None for a store in memory. See `open`."""
-        self.path, self.disk_bytes, self.readonly, self.clock = path, disk_bytes, readonly, clock
-        self.blobs = blobs or (FolderBlobs.beside(path) if path else MemoryBlobs())
+        """Also takes a file that is ready, or None for a store in memory. See `open`."""
+        if database is None or isinstance(database, Path):
+            database = LocalDatabase(database, disk_bytes)
+        self.database, self.disk_bytes, self.clock = database, disk_bytes, clock
+        self.name, self.path, self.readonly = database.name, database.path, database.readonly
+        self._reader, self.writer, self.blobs = database.reader, database.writer, database.blobs
         self.num_damaged = 0
         self.failure: str | None = None
-        """Why a write last failed."""
+        """Why a write last failed, outages aside."""
         self._unchecked_bytes = 0
-        self._uses: deque[bytes] = deque(maxlen=0 if readonly else 100_000)
-        if readonly:
-            self._reader = self.writer = Channel(path, readonly=True)
-        elif path:
-            # The rest of the log's room is for the commit that passes this mark.
-            full_log = budget.log_bytes(disk_bytes) // 4
-            pragmas = [
-                "synchronous=NORMAL",  # a commit outlives the process, though not a power cut
-                "secure_delete=ON",
-                f"wal_autocheckpoint={max(1, full_log // opening.PAGE_BYTES)}",
-                f"journal_size_limit={full_log}",
-            ]
-            self.writer = Channel(path, pragmas=pragmas)
-            self._reader = Channel(path)
-        else:
-            self._reader = self.writer = Channel(None)
-            opening.initialise(self.writer)
-        stamp = (
-            map_stamp(FolderBlobs.beside(path).folder, readonly)
-            if path and not blobs
-            else bytearray(8)
-        )
-        self.notices = Notices(self._reader, stamp)
+        self._next_collection = time.monotonic() + COLLECT_SECONDS
+        self._uses: deque[bytes] = deque(maxlen=0 if self.readonly else 100_000)
+        self.notices = Notices(self._reader, database.stamp)
 
     @classmethod
     def open(
         cls,
-        location: str | os.PathLike[str],
+        location: Location,
         disk_bytes: int = UNLIMITED,
         *,
+        blobs: Location | None = None,
         readonly: bool = False,
         create: bool = True,
+        rides_outages: bool = False,
         clock: Callable[[], float] = time.time,
     ) -> Self:
-        path = opening.locate(location)
-        if (readonly or not create) and (path is None or opening.format_version(path) is None):
-            raise StoreError(f"there is no store at {path or 'that address'}")
-        if path and not readonly:
-            opening.prepare(path)
-            if not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
-                warn(f"the store {path} is read-only; calls go on without being stored")
-                readonly = True
-        store = cls(path, disk_bytes, readonly=readonly, clock=clock)
+        place, create = locate(location, blobs), create and not readonly
+        database: Database
+        if isinstance(place, Server):
+            from continuum.store.shared import SharedDatabase
+
+            database = SharedDatabase(
+                place, readonly=readonly, create=create, rides_outages=rides_outages
+            )
+        else:
+            database = LocalDatabase.open(place, disk_bytes, readonly=readonly, create=create)
+        store = cls(database, disk_bytes, clock=clock)
         store.collect_orphans()
         # Looking first, so that opening need not wait for another process's write.
         with suppress(*FAILURES):
@@ -108,21 +100,37 @@ class Store:
 
     # Reading
 
-    def rows(self, query: Executable, **values: Any) -> Sequence[RowMapping]:
+    def ask(self, query: Executable, **values: Any) -> Sequence[RowMapping]:
+        """Like `rows`, for those who must not take an outage for absence: it raises `Away`."""
         try:
             with self._reader.reading() as connection:
                 return connection.execute(query, values).mappings().all()
+        except Away:
+            raise
         except FAILURES:
             self.num_damaged += 1
             return []
 
     def fetch(self, statement: Statement, **values: Any) -> list[Any]:
-        """Like `rows`, as plain tuples."""
+        """Like `ask`, as plain tuples."""
         try:
             return self._reader.fetch(statement, values)
+        except Away:
+            raise
         except FAILURES:
             self.num_damaged += 1
             return []
+
+    def rows(self, query: Executable, **values: Any) -> Sequence[RowMapping]:
+        try:
+            return self.ask(query, **values)
+        except Away as error:
+            self.ride_out(error)
+            return []
+
+    def ride_out(self, error: Away) -> None:
+        if not self.database.rides_outages:
+            raise error
 
     def intact(self, table: Table, query: Executable, **values: Any) -> list[RowMapping]:
         """The whole rows that a query finds, less those that fail their checksum."""
@@ -148,36 +156,33 @@ class Store:
         rows = self.rows(select(count.label("count"), func.sum(table.c.size_bytes).label("bytes")))
         return (rows[0]["count"] or 0, int(rows[0]["bytes"] or 0)) if rows else (0, 0)
 
-    def size_bytes(self) -> int:
-        """What its files take."""
-        assert self.path
-        files = [
-            self.path,
-            Path(f"{self.path}-wal"),
-            *FolderBlobs.beside(self.path).folder.glob("*"),
-        ]
-        total = 0
-        for file in files:
-            with suppress(FileNotFoundError):
-                total += file.stat().st_size
-        return total
-
     # Writing
 
     @contextmanager
-    def _transaction(self) -> Iterator[Connection]:
+    def _transaction(self, writing: Writing) -> Iterator[Connection]:
         with self.writer.lock:
-            with self.writer.transaction() as connection:
+            with self.writer.transaction(writing) as connection:
                 yield connection
-            self.notices.announce()
+            seconds_until_heard = self.notices.announce()
+        if seconds_until_heard:
+            time.sleep(seconds_until_heard)
 
-    def write(self, change: Callable[[Connection], T], size_bytes: int = 0) -> T | None:
+    def write(
+        self,
+        change: Callable[[Connection], T],
+        size_bytes: int = 0,
+        writing: Writing = Writing.IN_TURN,
+    ) -> T | None:
         """Commits a change of about this size. Returns None if that could not be done."""
         if self.readonly:
             return None
         try:
-            with self._transaction() as connection:
-                result = change(connection)
+            try:
+                with self._transaction(writing) as connection:
+                    result = change(connection)
+            except IntegrityError:  # another host added this key, without waiting for a turn
+                with self._transaction(writing) as connection:
+                    result = change(connection)
         except FAILURES as error:
             self.report_failure(error)
             return None
@@ -187,9 +192,12 @@ class Store:
         return result
 
     def report_failure(self, error: BaseException) -> None:
+        if isinstance(error, Away):
+            self.ride_out(error)
+            return
         is_first, self.failure = self.failure is None, cause_of(error)
         if is_first:
-            warn(f"cannot write to {self.path} ({self.failure}); calls go on without being stored")
+            warn(f"cannot write to {self.name} ({self.failure}); calls go on without being stored")
 
     def replace(self, connection: Connection, table: Table, **row: Any) -> bool:
         """Writes a sealed row in place of the one with its key; says whether there was one."""
@@ -217,10 +225,12 @@ class Store:
             return trim
 
         self._unchecked_bytes = 0
-        if trim := self.write(fit):
+        if trim := self.write(fit, writing=Writing.AT_LENGTH):
             self.blobs.delete(trim.dead_blobs)
             if trim.removed:
-                self.compact()
+                self.database.compact()
+        if time.monotonic() > self._next_collection:
+            self.collect_orphans()
         return trim.removed if trim else Counter()
 
     def make_room(self, size_bytes: int, spare: Collection[str]) -> bool:
@@ -232,19 +242,10 @@ class Store:
         self.blobs.delete(dead_blobs)
         return has_room
 
-    def compact(self) -> None:
-        """Gives the file's free pages back to the disk, and empties the log."""
-        with suppress(*FAILURES), self.writer.driver() as driver:
-            driver.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
-
     def collect_orphans(self, *, wait: bool = False) -> None:
-        def live_names() -> set[str]:
-            with self._reader.reading() as connection:  # a failure must not look like no rows
-                return set(connection.scalars(select(schema.segments.c.name)))
-
-        if isinstance(self.blobs, FolderBlobs) and not self.readonly:
-            with suppress(*FAILURES):
-                self.blobs.collect(live_names, wait=wait)
+        self._next_collection = time.monotonic() + COLLECT_SECONDS
+        if not self.readonly:
+            self.database.collect_orphans(wait=wait)
 
     def forget(self, scope: Scope, step_id: str = "") -> int:
         """Deletes all that the scope covers, in every table, and counts the replies among it."""
@@ -258,9 +259,9 @@ class Store:
             return same_key | same_step if table in (schema.journal, schema.steps) else same_key
 
         if self.readonly:
-            raise StoreError(f"{self.path} is open read-only, so nothing in it can be forgotten")
+            raise StoreError(f"{self.name} is open read-only, so nothing in it can be forgotten")
         try:
-            with self._transaction() as connection:
+            with self._transaction(Writing.AT_LENGTH) as connection:
                 names = select(schema.segments.c.name).where(covered(schema.segments))
                 dead_blobs = budget.drop_segments(connection, connection.scalars(names).all())
                 counts = {
@@ -270,10 +271,10 @@ class Store:
                 }
                 self.notices.post(connection, scope)
         except FAILURES as error:
-            raise StoreError(f"nothing was forgotten in {self.path}: {cause_of(error)}") from error
+            raise StoreError(f"nothing was forgotten in {self.name}: {cause_of(error)}") from error
         self.notices.deliver()
         self.blobs.delete(dead_blobs)
-        self.compact()
+        self.database.compact()
         return max(counts[schema.replies], counts[schema.questions])
 
     def overwrite_with(self, source: Store) -> None:
@@ -289,10 +290,11 @@ class Store:
             self.notices.announce(always=True)
 
     def close(self) -> None:
-        if self._unchecked_bytes or self._uses:
-            self.trim()
-        self._reader.close()
-        self.writer.close()
+        try:
+            if self._unchecked_bytes or self._uses:
+                self.trim()
+        finally:
+            self.database.close()
 
     def __enter__(self) -> Self:
         return self

@@ -17,6 +17,7 @@ from continuum.context import (
     StateSpec,
 )
 from continuum.context.planning import plan_prefill
+from continuum.context.spec import PAGE_TOKENS
 from continuum.metrics.totals import CacheTierStats
 from continuum.protocols import StateStore
 from continuum.sizes import parse_size
@@ -54,27 +55,27 @@ class LayerKVCacheIndex:
         return found.num_tokens, usable_len
 
     def restore(self, request: ContextCacheRequest, slot: int) -> bool:
+        from continuum.store.reading import Reader
+
         tokens, num_damaged = request.keyed_prompt(slot), self.store.num_damaged
         if request.computed_length(slot) < len(tokens) - 1:
             found, usable_len = self._find(
                 request.coordinator.spec, request.demand.namespace, tokens
             )
-            request.adopt(
-                slot,
-                found.num_tokens,
-                usable_len,
-                lambda page: self._rows.read_or_drop(found.pages[page]),
-                lambda: self._rows.read_or_drop(found.checkpoints[usable_len]),
-            )
+            rows = found.pages[: -(-usable_len // PAGE_TOKENS)]
+            rows += [state] if (state := found.checkpoints.get(usable_len)) else []
+            read = partial(self._rows.read_or_drop, Reader(self.store.blobs, rows))
+            request.adopt(slot, found.num_tokens, usable_len, read, partial(read, len(rows) - 1))
         return self.store.num_damaged == num_damaged
 
     def read_layers(
         self, spec: StateSpec, namespace: str, tokens: Sequence[int], layers: range
     ) -> list[bytes | None]:
         """A run of attention layers from each stored page of these tokens, and nothing else."""
-        return [
-            self._rows.read(row, layers) for row in self._rows.find(spec, namespace, tokens).pages
-        ]
+        from continuum.store.reading import read_layers
+
+        pages = self._rows.find(spec, namespace, tokens).pages
+        return [read_layers(self.store.blobs, row, layers) for row in pages]
 
     def save(self, hold: Hold) -> None:
         if self.store.readonly or not hold.items:
@@ -97,8 +98,7 @@ class LayerKVCacheIndex:
 
     def merge(self, source: LayerKVCacheIndex) -> None:
         source.flush()
-        for spec, namespace, tokens in source._rows.prefixes():
-            self._rows.write(spec, namespace, source._rows.items(spec, namespace, tokens))
+        self._rows.copy_from(source._rows)
 
     def save_all(self, index: KVCacheIndex) -> None:
         for coordinator in index.coordinators():

@@ -34,26 +34,34 @@ class MemoTable(ForkSafe):
         self.max_entries = None if max_entries is None else check_count(max_entries, "max_entries")
         self.memory_bytes = parse_size(memory, "memory")
         self.held_bytes = 0
-        self._rows = rows
+        self._rows, self._num_changes = rows, 0
         self._entries: OrderedDict[bytes, StoredReply] = OrderedDict()
         self._departed: OrderedDict[bytes, None] = OrderedDict()
 
     def get(self, key: bytes) -> StoredReply | Reason:
         """The entry, expired or not, or why there is none."""
+        rows = self._rows
         with self.lock:
-            if entry := self._entries.get(key):
+            if (entry := self._entries.get(key)) and not (rows and rows.store.notices.is_behind):
                 self._entries.move_to_end(key)
                 return entry
-            if self._rows is None:
+            if rows is None:
                 return Reason.EVICTED if key in self._departed else Reason.FIRST_SEEN
-            found = self._rows.get(key)
-            if isinstance(found, StoredReply):
-                self._keep(found)
-            return found
+            num_changes = self._num_changes
+        found = rows.get(key)  # without the lock: hits must not wait for a database
+        if isinstance(found, StoredReply):
+            with self.lock:
+                if num_changes == self._num_changes:  # else it may be out of date already
+                    self._keep(found)
+        return found
 
     def is_news(self, entry: StoredReply) -> bool:
         own = self.get(entry.key)
         return isinstance(own, Reason) or own.created_at < entry.created_at
+
+    def is_current(self, entry: StoredReply) -> bool:
+        own = self.get(entry.key)
+        return isinstance(own, Reason) or own.created_at <= entry.created_at
 
     def count_use(self, key: bytes) -> None:
         if self._rows is not None:
@@ -67,10 +75,14 @@ class MemoTable(ForkSafe):
         entries = iter(entries)
         while batch := list(islice(entries, 256)):
             with self.lock:
+                self._num_changes += 1
                 for entry in batch:
                     self._keep(entry)
             if self._rows is not None:
                 self._rows.put(batch)
+                if self._rows.store.database.is_away:  # or else no other host would ever get them
+                    for entry in batch:
+                        self.drop(Scope("key", entry.key.hex()))
 
     def _keep(self, entry: StoredReply) -> None:
         self._discard(entry.key)
@@ -94,6 +106,7 @@ class MemoTable(ForkSafe):
     def drop(self, scope: Scope) -> int:
         """Drops from memory what the scope covers, and counts it."""
         with self.lock:
+            self._num_changes += 1
             if scope.kind == "key":
                 return self._discard(bytes.fromhex(scope.subject))
             entries = list(self._entries.values())

@@ -1,10 +1,41 @@
 """Format 1: replies, model state, the journal, step history and what holds them together."""
 
+import uuid
+
 import sqlalchemy as sa
 from alembic import op
 
 revision = "1"
 down_revision = None
+
+# PostgreSQL's files do not shrink when rows go, and adding up the rows takes a scan, so the budget
+# reads a running total. Each writer adds to a row that no other is changing, and so never waits.
+_COUNT_BYTES = """
+CREATE FUNCTION count_bytes() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    growth bigint;
+BEGIN
+    IF TG_LEVEL = 'ROW' THEN
+        growth := NEW.size_bytes - OLD.size_bytes;
+    ELSIF TG_TABLE_NAME = 'states' THEN
+        SELECT 512 * count(*) INTO growth FROM changed;
+    ELSE
+        SELECT coalesce(sum(size_bytes), 0) INTO growth FROM changed;
+    END IF;
+    IF TG_OP = 'DELETE' THEN
+        growth := -growth;
+    END IF;
+    IF growth <> 0 THEN
+        UPDATE sizes SET size_bytes = size_bytes + growth
+        WHERE id = (SELECT id FROM sizes LIMIT 1 FOR UPDATE SKIP LOCKED);
+        IF NOT FOUND THEN
+            INSERT INTO sizes (size_bytes) VALUES (growth);
+        END IF;
+    END IF;
+    RETURN NULL;
+END $$
+"""
+_COUNTED = ("edges", "journal", "memories", "questions", "replies", "runs", "states", "steps")
 
 
 def upgrade() -> None:
@@ -197,3 +228,31 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(op.f("ix_steps_step_id"), "steps", ["step_id"], unique=False)
+    if op.get_bind().dialect.name == "postgresql":
+        _upgrade_server()
+
+
+def _upgrade_server() -> None:
+    header = op.create_table(
+        "continuum_store",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("blobs", sa.Text()),
+        sa.Column("swept_at", sa.DateTime(timezone=True), nullable=False),
+    )
+    op.execute(header.insert().values(id=uuid.uuid4().hex, swept_at=sa.func.now()))
+    op.create_table(
+        "sizes",
+        sa.Column("id", sa.BigInteger(), primary_key=True),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+    )
+    op.execute(_COUNT_BYTES)
+    for table in _COUNTED:
+        for event, rows in (("insert", "NEW"), ("delete", "OLD")):
+            op.execute(
+                f"CREATE TRIGGER count_{event} AFTER {event} ON {table}"
+                f" REFERENCING {rows} TABLE AS changed EXECUTE FUNCTION count_bytes()"
+            )
+    op.execute(
+        "CREATE TRIGGER count_update AFTER UPDATE ON memories"
+        " FOR EACH ROW EXECUTE FUNCTION count_bytes()"
+    )

@@ -1,6 +1,7 @@
 """The commands that read and look after a store."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -8,14 +9,14 @@ from playwright.sync_api import sync_playwright
 from continuum import Graph, Session
 from tests.support.commands import as_json, continuum, write_log
 from tests.support.sessions import ECHO, Echo, tokens, user
-from tests.support.stores import contents, flip, segments
+from tests.support.stores import contents, flip, kind, new_store, segments  # noqa: F401
 
 HOSTILE = "<script>alert(1)</script>[red]\x1b[2J"
 
 
 @pytest.fixture
-def db(dense, tmp_path):
-    g, now = Graph(), [1e9]
+def db(dense, new_store, kind):  # noqa: F811
+    db, g, now = new_store(kind), Graph(), [1e9]
     g.output(
         g.tool(
             "count",
@@ -23,18 +24,18 @@ def db(dense, tmp_path):
             g.map("each", lambda text: g.llm("ask", text, model=ECHO), g.input("texts")),
         )
     )
-    with Session.open(tmp_path / "a.db", backends=Echo().backends, clock=lambda: now[0]) as session:
+    with Session.open(db, backends=Echo().backends, clock=lambda: now[0]) as session:
         session.chat(user("old one"), model=ECHO, temperature=1)
-    with Session.open(tmp_path / "a.db", backends=Echo().backends, namespace="shop") as session:
+    with Session.open(db, backends=Echo().backends, namespace="shop") as session:
         for texts in (["one two three"], ["one two three", HOSTILE]):
             session.run(g, {"texts": texts}, run_id=HOSTILE + str(len(texts)))
         for length in (40, 50):
             session.generate(tokens(length), model=dense, max_tokens=1, name=HOSTILE)
-    return tmp_path / "a.db"
+    return db
 
 
 def test_stats_groups_the_history_and_prices_it(db, dense):
-    before = contents(db.parent)
+    before = contents(db)
     stats = as_json("stats", "--store", db, "--price", f"{ECHO}=1e6,2e6", "--price", "10e6,0,1e6")
 
     def calls(grouping):
@@ -53,7 +54,7 @@ def test_stats_groups_the_history_and_prices_it(db, dense):
         as_json("stats", db, *window)["calls"]
         for window in (("--since", "1d"), ("--until", "2002-01-01"))
     ] == [5, 1]
-    assert contents(db.parent) == before
+    assert contents(db) == before
 
 
 def test_users_text_stays_text_in_the_terminal(db):
@@ -75,23 +76,27 @@ def test_explain_reads_a_stored_step_back(db):
 def test_check_finds_damage_and_fix_drops_it(db):
     assert as_json("check", db)["ok"]
     flip(segments(db)[0], 0)
-    (orphan := segments(db)[0].with_name("left.tmp")).touch()
+    segments(db)[0].with_name("orphan.seg").write_bytes(b"left by a killed writer")
+    assert as_json("check", db, code=1)["orphans"] == 1
     assert "altered" in continuum("check", db, code=1).stdout
     assert as_json("check", db, "--fix")["fixed"]
-    assert (as_json("check", db)["problems"], segments(db), orphan.exists()) == ([], [], False)
+    assert (as_json("check", db)["problems"], segments(db)) == ([], [])
 
 
 def test_prune_forgets_and_shrinks_and_the_evictions_are_counted(db):
-    assert as_json("prune", db, "--model", ECHO)["bytes_after"] > 100_000
+    # An empty SQLite file already takes some room.
+    least, limit = (100_000, 150_000) if isinstance(db, Path) else (30_000, 20_000)
+    assert as_json("prune", db, "--model", ECHO)["bytes_after"] > least
     assert {tier["tier"]: tier["entries"] for tier in as_json("stats", db)["stored"]}["memo"] == 2
-    assert as_json("prune", db, "--disk", "150kB")["bytes_after"] <= 150_000
+    assert as_json("prune", db, "--disk", limit)["bytes_after"] <= limit
     assert (as_json("stats", db)["evictions"]["layer_kv"], segments(db)) == (2, [])
 
 
-@pytest.mark.parametrize("command", ["stats", "check", "prune", "report"])
-def test_no_command_makes_a_store_where_there_is_none(tmp_path, command):
-    assert "no store at" in continuum(command, tmp_path / "typo.db", code=2).stderr
-    assert not list(tmp_path.iterdir())
+def test_no_command_makes_a_store_where_there_is_none(new_store, kind):  # noqa: F811
+    db = new_store(kind)
+    for command in ("stats", "explain", "check", "check --fix", "prune", "report", "export out"):
+        assert "no store at" in continuum(*command.split(), "--store", db, code=2).stderr
+    assert contents(db) == {}
 
 
 def test_simulate_prints_the_hit_rate_beside_lru_and_the_optimum(tmp_path):
@@ -101,6 +106,29 @@ def test_simulate_prints_the_hit_rate_beside_lru_and_the_optimum(tmp_path):
     assert rates["optimal_token_hit_rate"] == (1000 + 512) / 4000
 
 
+@pytest.mark.parametrize("kind", ["bucket"])
+def test_commands_take_the_url_from_the_environment_and_never_show_its_password(
+    db, dense, tmp_path
+):
+    log = write_log(tmp_path / "log", [{"messages": user("Hi"), "max_tokens": 1}] * 2)
+    commands = {
+        f"run {log} --model {dense}": 0,
+        f"report -o {tmp_path}/page": 0,
+        f"export {tmp_path}/out": 0,
+        f"import {tmp_path}/out": 0,
+        "explain nope": 2,
+        "stats --help": 0,
+    }
+    results = [
+        continuum(*command.split(), code=code, env={"CONTINUUM_STORE": db})
+        for command, code in commands.items()
+    ]
+    shown = "".join(result.output for result in results) + (tmp_path / "page").read_text()
+    assert "postgresql://tester@127.0.0.1" in shown and "s3cr3t" not in shown
+    assert as_json("stats", db)["calls"] == 8 and "s3cr3t" not in repr(contents(db))
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
 def test_the_report_shows_runs_and_misses_and_a_script_tag_as_text(db, tmp_path):
     if not (
         chromium := shutil.which("chromium")

@@ -4,13 +4,14 @@ import pytest
 
 from continuum import ContinuumWarning, LayerKVCacheIndex, MemoTable, Session, StoreError
 from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
+from tests.support.stores import new_store  # noqa: F401
 
 
-@pytest.fixture(params=["memory", "layers in memory", "store"])
-def make_session(request, tmp_path_factory):
+@pytest.fixture(params=["memory", "layers in memory", "sqlite", "bucket"])
+def make_session(request, new_store):  # noqa: F811
     def make():
-        if request.param == "store":
-            return Session.open(tmp_path_factory.mktemp("own") / "own.db")
+        if "memory" not in request.param:
+            return Session.open(new_store(request.param))
         session = Session()
         session.set_memo_table(MemoTable())
         session.set_layer_cache(LayerKVCacheIndex() if "layers" in request.param else None)
@@ -58,7 +59,7 @@ def test_saving_replaces_a_store_even_one_that_is_open(tmp_path):
 def test_a_save_that_fails_leaves_the_last_one_whole(tmp_path, monkeypatch):
     memo_session("old").save_cache_metadata(tmp_path / "saved.db")
     with monkeypatch.context() as patch:
-        patch.setattr("continuum.store.budget.standing", lambda *_: open("/nowhere/full"))  # noqa: PTH123, SIM115
+        patch.setattr("continuum.store.budget.worth_of", lambda *_: open("/nowhere/full"))  # noqa: PTH123, SIM115
         with pytest.warns(ContinuumWarning, match="nothing was saved"):
             assert memo_session("new").save_cache_metadata(tmp_path / "saved.db") is False
     session = memo_session()

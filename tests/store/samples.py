@@ -24,6 +24,7 @@ def open_session(path, echo):
     session.set_embedding_provider(
         CallableEmbeddings(lambda texts: [[len(text), 1] for text in texts], "length")
     )
+    session.semantic_cache().configure(verifier=lambda stored, asked: False)
     return session
 
 

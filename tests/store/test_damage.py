@@ -1,8 +1,8 @@
 """Damage may cost a recomputation, never a wrong answer."""
 
-import os
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,16 +10,32 @@ from continuum import CacheMiss, Reason, Session, StoreError
 from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
 from tests.support.stores import flip, problems, segments, sql
 
-SECOND_PAGE = "rowid = (SELECT min(rowid) + 1 FROM states)"
+
+def rewrite(blob, change):
+    blob.write_bytes(change(blob.read_bytes()))
+
+
+SECOND_PAGE = (
+    "is_checkpoint = 0 AND offset_bytes = (SELECT min(offset_bytes) FROM states"
+    " WHERE offset_bytes > 0)"
+)
 DAMAGE = {
     "first byte of a blob": lambda db: flip(segments(db)[0], 0),
     "last byte of a blob": lambda db: flip(segments(db)[0], -1),
-    "cut blob": lambda db: os.truncate(segments(db)[0], 20000),
+    "cut blob": lambda db: rewrite(segments(db)[0], lambda data: data[:20000]),
     "deleted blob": lambda db: segments(db)[0].unlink(),
-    "deleted folder": lambda db: shutil.rmtree(f"{db}.tensors"),
-    "swapped blob": lambda db: shutil.copy(segments(db)[1], segments(db)[0]),
+    "all blobs deleted": lambda db: (
+        shutil.rmtree(f"{db}.tensors")
+        if isinstance(db, Path)
+        else [blob.unlink() for blob in segments(db)]
+    ),
+    "swapped blob": lambda db: segments(db)[0].write_bytes(segments(db)[1].read_bytes()),
     "altered offset": lambda db: sql(db, f"UPDATE states SET offset_bytes = 0 WHERE {SECOND_PAGE}"),
-    "altered type": lambda db: sql(db, "UPDATE states SET tokens = 'text', layer_bytes = 'x'"),
+    "altered columns": lambda db: sql(
+        db,
+        "UPDATE states SET tokens = 'text', layer_bytes = "
+        + ("'x'" if isinstance(db, Path) else "0"),  # only SQLite takes a value of the wrong type
+    ),
     "deleted page row": lambda db: sql(db, f"DELETE FROM states WHERE {SECOND_PAGE}"),
     "deleted segment row": lambda db: sql(db, "DELETE FROM segments"),
 }
@@ -27,8 +43,12 @@ DAMAGE = {
 
 @pytest.mark.parametrize("fixes", [False, True])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damaged_state_is_recomputed_and_stored_again(model, tmp_path, damage, fixes):
-    db = tmp_path / "a.db"
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [("sqlite", "dense"), ("sqlite", "hybrid"), ("folder", "dense"), ("bucket", "hybrid")],
+    indirect=["model"],
+)
+def test_damaged_state_is_recomputed_and_stored_again(model, db, damage, fixes):
     with Session.open(db) as session:
         session.generate(tokens(100), model=model, max_tokens=1)
         session.generate(tokens(90, seed=1), model=model, max_tokens=1)
@@ -44,11 +64,13 @@ def test_damaged_state_is_recomputed_and_stored_again(model, tmp_path, damage, f
         assert same_bits(reply, cold(prompt, model, max_tokens=1, logprobs=261))
         reused.append(reply.step.prefix_hit_len)
     is_unused_checkpoint = damage == "last byte of a blob" and reply.step.gdn_hit and not fixes
-    assert (reused[0] == 100) == is_unused_checkpoint and reused[1] == 101
+    # A shared store collects its orphans only once an hour, and this one's pages are sound.
+    is_uncollected = damage == "deleted segment row" and not isinstance(db, Path) and not fixes
+    assert (reused[0] == 100) == (is_unused_checkpoint or is_uncollected) and reused[1] == 101
 
 
-def test_a_damaged_blob_is_a_counted_miss(dense, tmp_path):
-    with Session.open(db := tmp_path / "a.db") as session:
+def test_a_damaged_blob_is_a_counted_miss(dense, db):
+    with Session.open(db) as session:
         session.generate(tokens(40), model=dense, max_tokens=1)
     flip(segments(db)[0], 0)
     with Session.open(db) as session:
@@ -59,11 +81,14 @@ def test_a_damaged_blob_is_a_counted_miss(dense, tmp_path):
         )
 
 
-def test_one_altered_byte_in_a_reply_is_a_counted_miss(tmp_path):
-    db, echo = tmp_path / "a.db", Echo(lambda _: "You owe 100.")
+def test_one_altered_byte_in_a_reply_is_a_counted_miss(db):
+    echo = Echo(lambda _: "You owe 100.")
     with Session.open(db, backends=echo.backends) as session:
         session.chat(user("How much?"), model=ECHO)
-    flip(db, db.read_bytes().index(b"You owe 100") + 8)
+    if isinstance(db, Path):
+        flip(db, db.read_bytes().index(b"You owe 100") + 8)
+    else:
+        sql(db, "UPDATE replies SET reply = set_byte(reply, position('owe 100' IN reply) + 3, 48)")
     assert problems(db) == ["row 1 of replies fails its checksum"]
     with Session.open(db, backends=echo.backends) as session:
         replies = [session.chat(user("How much?"), model=ECHO) for _ in range(2)]
@@ -72,6 +97,29 @@ def test_one_altered_byte_in_a_reply_is_a_counted_miss(tmp_path):
         ("You owe 100.", "hit"),
     ]
     assert problems(db) == []
+
+
+def test_whatever_column_of_a_reply_is_altered_it_is_not_served(db):
+    echo = Echo()
+    changes = {
+        "reply": "(SELECT reply FROM replies ORDER BY id DESC LIMIT 1)",
+        **dict.fromkeys(("request", "prompt_ids", "checksum"), "key"),
+        **dict.fromkeys(("namespace", "model", "step_id"), "'other'"),
+        **dict.fromkeys(("created_at", "expires_at", "seconds", "size_bytes"), "9e15"),
+    }
+    with Session.open(db, backends=echo.backends, model=ECHO) as session:
+        for question in [*changes, "whole"]:
+            session.chat(user(question))
+    for number, (column, value) in enumerate(changes.items(), 1):
+        sql(db, f"UPDATE replies SET {column} = {value} WHERE id = {number}")
+    with Session.open(db, backends=echo.backends, model=ECHO, readonly=True) as session:
+        reasons = [session.chat(user(q)).step.lookups[2].reason for q in [*changes, "whole"]]
+    assert reasons == [Reason.DAMAGED] * len(changes) + [Reason.HIT]
+    assert (len(problems(db, fix=True)), problems(db)) == (len(changes), [])
+    assert sql(db, "SELECT count(*) FROM replies") == [(1,)]
+
+
+# The structure of SQLite's own file
 
 
 @pytest.mark.filterwarnings("ignore::continuum.ContinuumWarning")

@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 
+import pytest
+
 from continuum import Graph, Reason, Session
 from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
 from tests.support.stores import problems, segments, size_on_disk
@@ -24,8 +26,9 @@ def resident_bytes(region):
     return sum(page & 1 for page in residency) * mmap.PAGESIZE
 
 
-def test_500_different_hybrid_prompts_level_off_at_the_limits(hybrid, tmp_path):
-    with Session.open(tmp_path / "a.db", memory="32MB", disk="20MB") as session:
+@pytest.mark.parametrize("kind", ["sqlite", "folder"])
+def test_500_different_hybrid_prompts_level_off_at_the_limits(hybrid, db):
+    with Session.open(db, memory="32MB", disk="20MB") as session:
         for seed in range(500):
             session.generate(tokens(40, seed), model=hybrid, max_tokens=1)
         stats = {tier.tier: tier.bytes for tier in session.cache_stats()}
@@ -36,46 +39,45 @@ def test_500_different_hybrid_prompts_level_off_at_the_limits(hybrid, tmp_path):
             <= held
             <= 32e6 - session.memo_table().held_bytes
         )
-        assert 17e6 < size_on_disk(tmp_path) <= 20e6
+        assert 17e6 < size_on_disk(db) <= 20e6
         session.cache().audit()
         warm = session.generate(prompt := [*tokens(40, 499), 1], model=hybrid, **EXACT)
         assert same_bits(warm, cold(prompt, hybrid, **EXACT)) and warm.step.prefix_hit_len == 40
         assert session.memo_table().size() == 501  # tensors go before replies
-    assert problems(tmp_path / "a.db") == []
+    assert problems(db) == []
 
 
-def test_reopening_with_less_room_evicts_tails_before_the_prefix_that_they_share(dense, tmp_path):
-    with Session.open(db := tmp_path / "a.db") as session:
+def test_reopening_with_less_room_evicts_tails_before_the_prefix_that_they_share(dense, db):
+    with Session.open(db) as session:
         for seed in range(12):
             session.generate([*tokens(320), seed, *tokens(160, seed)], model=dense, max_tokens=1)
-    assert size_on_disk(tmp_path) > 1e6
+    assert size_on_disk(db) > 1e6
     with Session.open(db, disk="600kB") as session:
-        assert size_on_disk(tmp_path) <= 600e3 and len(segments(db)) < 12
+        assert size_on_disk(db) <= 600e3 and len(segments(db)) < 12
         warm = session.generate(prompt := [*tokens(320), 99], model=dense, **EXACT)
     assert same_bits(warm, cold(prompt, dense, **EXACT)) and warm.step.prefix_hit_len == 320
     assert problems(db) == []
 
 
-def test_replies_history_and_journal_all_stay_within_the_disk_budget(tmp_path):
+def test_replies_history_and_journal_all_stay_within_the_disk_budget(db, kind):
     echo, g = Echo(lambda request: request.messages[0]["content"] * 100), Graph()
     g.output(g.tool("note", lambda reply: reply.text, g.llm("ask", g.input("n"), model=ECHO)))
     for opening in range(3):
-        with Session.open(
-            tmp_path / "a.db", backends=echo.backends, disk="600kB", memory="320kB"
-        ) as session:
+        with Session.open(db, backends=echo.backends, disk="600kB", memory="320kB") as session:
             for n in range(150):
                 session.run(g, {"n": f"question {opening} {n} "}, run_id=f"{opening} {n}")
                 often = session.chat(user("asked often "), model=ECHO)
-                assert size_on_disk(tmp_path) <= 600e3 + 32768  # and SQLite's shared-memory index
+                if n % 10 == 0 or kind == "sqlite":  # which also has a shared-memory index
+                    assert size_on_disk(db) <= 600e3 + 32768
             assert session.memo_table().held_bytes <= 10_000
     assert often.step.memo_hit and len(echo.calls) == 451
-    with Session.open(tmp_path / "a.db", backends=echo.backends, model=ECHO) as session:
+    with Session.open(db, backends=echo.backends, model=ECHO) as session:
         reasons = [session.chat(user(f"question 2 {n} ")).step.lookups[2].reason for n in (149, 0)]
     assert reasons == [Reason.HIT, Reason.EVICTED]
 
 
-def test_a_reader_can_load_just_the_layers_that_it_needs(dense, tmp_path):
-    with Session.open(tmp_path / "a.db") as session:
+def test_a_reader_can_load_just_the_layers_that_it_needs(dense, db):
+    with Session.open(db) as session:
         session.generate(tokens(32), model=dense, max_tokens=1)
         session.cache_stats()
         [cache] = session.cache().coordinators()
@@ -84,6 +86,5 @@ def test_a_reader_can_load_just_the_layers_that_it_needs(dense, tmp_path):
         hold.release()
         second = session.layer_cache().read_layers(cache.spec, "", tokens(32), range(1, 2))
     assert (
-        second == [page[cache.spec.page_layer_bytes :] for page in whole]
-        and len(segments(tmp_path / "a.db")) == 1
+        second == [page[cache.spec.page_layer_bytes :] for page in whole] and len(segments(db)) == 1
     )

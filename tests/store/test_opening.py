@@ -10,12 +10,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from continuum import CacheMiss, Session, StoreError
+from continuum import CacheMiss, ContinuumWarning, Session, StoreError
 from continuum.store import schema
 from continuum.store.store import Store
 from tests.store import samples
 from tests.support.sessions import ECHO, Echo, python, tokens, user
-from tests.support.stores import contents, flip, problems, sql
+from tests.support.stores import contents, flip, parameter, problems, sql
 
 
 def our_store(path):
@@ -48,17 +48,38 @@ def test_what_is_not_our_store_is_refused_by_name_and_left_untouched(
     tmp_path, make, cause, readonly
 ):
     make(tmp_path / "theirs.db")
-    before = (contents(tmp_path), set(tmp_path.iterdir()))
+    before = (contents(tmp_path / "theirs.db"), set(tmp_path.iterdir()))
     with pytest.raises(StoreError, match=f"theirs.db.*{cause}"):
         Session.open(tmp_path / "theirs.db", readonly=readonly)
-    assert (contents(tmp_path), set(tmp_path.iterdir())) == before
+    assert (contents(tmp_path / "theirs.db"), set(tmp_path.iterdir())) == before
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda db, name: sql(db, f"CREATE SCHEMA {name} CREATE TABLE orders (id int)"), "another"),
+        (
+            lambda db, _: (our_store(db), sql(db, "UPDATE alembic_version SET version_num = '99'")),
+            "newer version.*'99'",
+        ),
+    ],
+)
+@pytest.mark.parametrize("readonly", [False, True])
+def test_a_schema_that_is_not_our_store_is_refused_and_left_untouched(
+    new_store, make, cause, readonly
+):
+    make(db := new_store("folder"), name := parameter(db, "schema"))
+    before = contents(db)
+    with pytest.raises(StoreError, match=f"postgresql://tester@.*{name}.*{cause}"):
+        Session.open(db, readonly=readonly)
+    assert contents(db) == before
 
 
 def test_an_unusable_address_is_a_clear_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StoreError, match=r"cannot be set up at .*file/a.db"):
         Session.open(tmp_path / "file" / "a.db")
-    with pytest.raises(StoreError, match=r"only sqlite.*not mysql://$"):
+    with pytest.raises(StoreError, match=r"sqlite:// or postgresql://, not mysql://$"):
         Session.open("mysql://user:secret@localhost/db")
     with pytest.raises(StoreError, match="no store at"):
         Session.open(tmp_path / "none.db", readonly=True)
@@ -76,23 +97,31 @@ def test_a_url_an_empty_file_and_an_odd_name_all_open(tmp_path):
             assert session.chat(user("Hi"), model=ECHO).step.memo_hit
 
 
-def test_files_are_private_to_their_owner(dense, tmp_path):
-    with Session.open(tmp_path / "a.db") as session:
+@pytest.mark.parametrize(
+    ("kind", "suffixes"), [("sqlite", {".db", ".db-wal", ".tensors", ".seg"}), ("folder", {".seg"})]
+)
+def test_files_are_private_to_their_owner(dense, db, tmp_path, suffixes):
+    with Session.open(db) as session:
         session.generate(tokens(20), model=dense, max_tokens=1)
         session.cache_stats()
         modes = {
-            path.suffix: stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.rglob("*")
+            path: stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.glob("*/**/*")
         }
-    assert {".db", ".db-wal", ".tensors", ".seg"} <= modes.keys() and not any(modes.values())
+    assert suffixes <= {path.suffix for path in modes} and not any(modes.values())
 
 
-def test_the_migrations_lead_to_the_schema():
-    with Store(None).writer.reading() as connection:
+def test_the_migrations_lead_to_the_schema(db, kind):
+    tables = [schema.metadata, *[schema.server_metadata] * (kind != "sqlite")]
+    with Store.open(db) as store, store.writer.reading() as connection:
         context = MigrationContext.configure(connection)
-        assert (context.get_current_revision(), compare_metadata(context, schema.metadata)) == (
-            schema.FORMAT_VERSION,
-            [],
-        )
+        assert context.get_current_revision() == schema.FORMAT_VERSION
+        assert compare_metadata(context, tables) == []
+
+
+def test_a_store_with_something_in_every_table_reads_back(db):
+    samples.write(db)
+    samples.verify(db)
+    assert problems(db) == []
 
 
 @pytest.mark.parametrize("version", range(1, int(schema.FORMAT_VERSION) + 1))
@@ -102,16 +131,12 @@ def test_a_store_of_each_released_version_opens_whole(tmp_path, version):
     assert problems(tmp_path / "sample.db") == []
 
 
-def test_a_replay_changes_nothing_expires_nothing_and_cannot_be_overridden(tmp_path):
-    with Session.open(
-        tmp_path / "a.db", backends=Echo().backends, model=ECHO, sampled="replay"
-    ) as session:
+def test_a_replay_changes_nothing_expires_nothing_and_cannot_be_overridden(db):
+    with Session.open(db, backends=Echo().backends, model=ECHO, sampled="replay") as session:
         recorded = [session.chat(user("Hi"), temperature=1, ttl=3600) for _ in range(2)]
-    before = contents(tmp_path)
+    before = contents(db)
     # No backend of that name is registered now.
-    with Session.open(
-        tmp_path / "a.db", cache="only", readonly=True, model=ECHO, clock=lambda: 1e11
-    ) as session:
+    with Session.open(db, cache="only", readonly=True, model=ECHO, clock=lambda: 1e11) as session:
         assert [
             session.chat(user("Hi"), temperature=1, cache=cache) for cache in ("refresh", "off")
         ] == recorded
@@ -119,8 +144,8 @@ def test_a_replay_changes_nothing_expires_nothing_and_cannot_be_overridden(tmp_p
             session.using(cache="use").chat(user("New"))
         with pytest.raises(StoreError, match="read-only"):
             session.forget(namespace="")
-        assert contents(tmp_path) == before
-    assert contents(tmp_path) == before
+        assert contents(db) == before
+    assert contents(db) == before
 
 
 BAD_DAY = """
@@ -157,3 +182,26 @@ def test_a_store_that_cannot_be_written_costs_one_warning(before, after):
         assert (texts, len(warnings)) == (["#1", "#1", "#2", "#3", "#4"], 1)
         assert "calls go on without being stored" in warnings[0]
         assert (problems(db), sql(db, "SELECT count(*) FROM replies")) == ([], [(1,)])
+
+
+NO_ROOM = """
+    CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql
+    AS $$ BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END $$;
+    CREATE TRIGGER no_room BEFORE INSERT ON replies EXECUTE FUNCTION no_room()
+"""
+
+
+@pytest.mark.parametrize("cause", ["No space left", "read-only transaction"])
+def test_a_database_that_cannot_be_written_costs_one_warning(new_store, cause):
+    our_store(db := new_store("no blobs"))
+    if cause == "No space left":
+        sql(db, NO_ROOM)
+    else:
+        db += "&options=-c%20default_transaction_read_only%3Don"
+    with (
+        pytest.warns(ContinuumWarning, match=f"{cause}.*without being stored") as heard,
+        Session.open(db, backends=Echo().backends, model=ECHO) as session,
+    ):
+        texts = [session.chat(user(prompt)).text for prompt in ("Hi", "a", "b", "a")]
+    assert (texts, len(heard)) == (["Hi #1", "a #1", "b #2", "a #1"], 1)
+    assert (problems(db), sql(db, "SELECT count(*) FROM replies")) == ([], [(1,)])

@@ -13,8 +13,10 @@ import pytest
 from sqlalchemy import Engine, event
 
 from continuum import Session, StoreError
+from continuum.store.bucket import Bucket
+from tests.support.services import eventually
 from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
-from tests.support.stores import problems, segments
+from tests.support.stores import contents, problems, segments, sql
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -44,8 +46,8 @@ def prompt_of(number):
     return [*tokens(40), *tokens(25, number)]
 
 
-def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backends, tmp_path):
-    db, generator = tmp_path / "a.db", random.Random(0)
+def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backends, db, tmp_path):
+    generator = random.Random(0)
 
     def write(first):
         log = os.open(tmp_path / "returned", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -57,6 +59,8 @@ def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backe
 
     for round_number in range(50):
         writers = [start(write, 1000 * (4 * round_number + n)) for n in range(4)]
+        if round_number == 25:  # however slow the machine, some get as far as their tensors
+            eventually(lambda: len(segments(db)) > 4)
         for writer in generator.sample(writers, 4):
             time.sleep(generator.uniform(0, 0.15))
             os.kill(writer.pid, signal.SIGKILL)
@@ -71,16 +75,21 @@ def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backe
                 == f"{number} " * 300
             )
             session.generate(prompt_of(number), model=hybrid, max_tokens=1, cache="only")
-        prompts = [[*prompt_of(number), 1] for number in returned[:: len(returned) // 20 or 1]]
+        prompts = [[*prompt_of(number), 1] for number in returned[:: len(returned) // 40 or 1]]
         warm = [session.generate(prompt, model=hybrid, **EXACT) for prompt in prompts]
     assert all(same_bits(r, cold(p, hybrid, **EXACT)) for r, p in zip(warm, prompts, strict=True))
     assert max(reply.step.prefix_hit_len for reply in warm) == 65
-    assert {path.suffix for path in Path(f"{db}.tensors").iterdir()} <= {".seg", ".lock", ".stamp"}
+    if isinstance(db, Path):
+        assert not list(db.parent.rglob("*.tmp*"))
+    else:  # an hour later
+        sql(db, "UPDATE continuum_store SET swept_at = '2000-01-01'")
+        Session.open(db).close()
+    assert [(len(segments(db)),)] == sql(db, "SELECT count(*) FROM segments")
 
 
 @pytest.mark.filterwarnings("ignore::continuum.ContinuumWarning")
 @pytest.mark.parametrize("how", ["error", "death"])
-def test_a_failure_at_each_write_step_in_turn(hybrid, backends, tmp_path, how):
+def test_a_failure_at_each_write_step_in_turn(hybrid, backends, new_store, kind, tmp_path, how):
     expected = cold(prompt_of(1), hybrid, **EXACT)
 
     def write(db, failing_step):
@@ -88,7 +97,7 @@ def test_a_failure_at_each_write_step_in_turn(hybrid, backends, tmp_path, how):
 
         def step(*_):
             if next(steps) == failing_step:
-                Path(f"{db}.failed").touch()
+                (tmp_path / f"{failing_step}.failed").touch()
                 if how == "death":
                     os._exit(9)
                 raise OSError("injected")
@@ -100,14 +109,16 @@ def test_a_failure_at_each_write_step_in_turn(hybrid, backends, tmp_path, how):
         for name in ("fsync", "replace"):
             real = getattr(os, name)
             setattr(os, name, lambda *given, real=real: step() or real(*given))
+        upload = Bucket.write
+        Bucket.write = lambda *given: step() or upload(*given) or step()
         event.listen(Engine, "before_cursor_execute", before_statement)
         event.listen(Engine, "commit", step)
         with suppress(StoreError), Session.open(db, backends=backends) as session:
             assert same_bits(session.generate(prompt_of(1), model=hybrid, **EXACT), expected)
-            Path(f"{db}.returned").touch()
+            (tmp_path / f"{failing_step}.returned").touch()
 
     for failing_step in itertools.count():
-        db = tmp_path / f"{failing_step}.db"
+        db = new_store(kind)
         assert exit_codes([start(write, db, failing_step)])[0] in (0, 9)
         with Session.open(db, backends=backends) as session:
             assert problems(db) == []
@@ -115,13 +126,14 @@ def test_a_failure_at_each_write_step_in_turn(hybrid, backends, tmp_path, how):
             session.cache().clear()
             from_state = session.generate(prompt_of(1), model=hybrid, cache="state", **EXACT)
         assert same_bits(reply, expected) and same_bits(from_state, expected)
-        assert reply.step.memo_hit or how == "error" or not Path(f"{db}.returned").exists()
-        if not Path(f"{db}.failed").exists():
+        has_returned = (tmp_path / f"{failing_step}.returned").exists()
+        assert reply.step.memo_hit or how == "error" or not has_returned
+        if not (tmp_path / f"{failing_step}.failed").exists():
             break
     assert failing_step > 15 and (reply.step.memo_hit, from_state.step.prefix_hit_len) == (True, 64)
 
 
-def test_processes_that_open_a_new_store_at_once_make_one_call(tmp_path):
+def test_processes_that_open_a_new_store_at_once_make_one_call(db, tmp_path):
     def answer(request):
         with (tmp_path / "calls").open("a") as calls:
             calls.write("x")
@@ -130,16 +142,16 @@ def test_processes_that_open_a_new_store_at_once_make_one_call(tmp_path):
 
     def ask():
         barrier.wait()
-        with Session.open(tmp_path / "a.db", backends=Echo(answer).backends) as session:
+        with Session.open(db, backends=Echo(answer).backends) as session:
             barrier.wait()
             assert session.chat(user("Hi"), model=ECHO).text == "once"
 
     barrier = FORK.Barrier(6, timeout=30)
     assert exit_codes([start(ask) for _ in range(6)]) == [0] * 6
-    assert ((tmp_path / "calls").read_text(), problems(tmp_path / "a.db")) == ("x", [])
+    assert ((tmp_path / "calls").read_text(), problems(db)) == ("x", [])
 
 
-def test_the_death_of_the_process_making_a_call_frees_the_others(tmp_path):
+def test_the_death_of_the_process_making_a_call_frees_the_others(db):
     def hang(request):
         entered.set()
         time.sleep(0.5)
@@ -147,20 +159,18 @@ def test_the_death_of_the_process_making_a_call_frees_the_others(tmp_path):
 
     entered = FORK.Event()
     doomed = start(
-        lambda: Session.open(tmp_path / "a.db", backends=Echo(hang).backends).chat(
-            user("Hi"), model=ECHO
-        )
+        lambda: Session.open(db, backends=Echo(hang).backends).chat(user("Hi"), model=ECHO)
     )
     assert entered.wait(30)
     echo = Echo(lambda _: f"after {exit_codes([doomed])}")
-    with Session.open(tmp_path / "a.db", backends=echo.backends) as session:
+    with Session.open(db, backends=echo.backends) as session:
         assert session.chat(user("Hi"), model=ECHO).text == "after [-9]"
 
 
 def test_a_forked_child_goes_on_with_the_session_after_its_parent_has_closed_it(
-    hybrid, backends, tmp_path
+    hybrid, backends, db
 ):
-    session, is_closed = Session.open(tmp_path / "a.db", backends=backends), FORK.Event()
+    session, is_closed = Session.open(db, backends=backends), FORK.Event()
     first, expected = (
         session.generate(tokens(40), model=hybrid, max_tokens=1),
         cold(tokens(50), hybrid, **EXACT),
@@ -179,17 +189,15 @@ def test_a_forked_child_goes_on_with_the_session_after_its_parent_has_closed_it(
     session.close()
     is_closed.set()
     assert exit_codes([process]) == [0]
-    with Session.open(tmp_path / "a.db", backends=backends, cache="only") as session:
+    with Session.open(db, backends=backends, cache="only") as session:
         assert session.chat(user("before"), model=ECHO).step.memo_hit
         assert same_bits(session.generate(tokens(50), model=hybrid, **EXACT), expected)
 
 
 @pytest.mark.parametrize("what", ["step", "namespace", "model"])
-def test_forgetting_reaches_the_memory_of_other_processes(
-    hybrid, backends, tmp_path, what, monkeypatch
-):
+def test_forgetting_reaches_the_memory_of_other_processes(hybrid, backends, db, what, monkeypatch):
     monkeypatch.setattr("continuum.store.notices.POLL_SECONDS", 1e9)  # at once, not by polling
-    db, options = tmp_path / "a.db", {"model": hybrid, "max_tokens": 1, "logprobs": 9}
+    options = {"model": hybrid, "max_tokens": 1, "logprobs": 9}
     with Session.open(db, backends=backends, namespace="a") as session:
         first = session.generate(tokens(40), **options)
         session.using("b").chat(user("kept"), model=ECHO)
@@ -210,8 +218,8 @@ def test_forgetting_reaches_the_memory_of_other_processes(
     assert (again.step.served_by, again.step.prefix_hit_len) == ("backend", 39 * (what == "step"))
 
 
-def test_a_refresh_reaches_other_sessions_and_forgotten_text_leaves_the_file(tmp_path):
-    db, echo = tmp_path / "a.db", Echo()
+def test_a_refresh_reaches_other_sessions_and_forgotten_text_leaves_the_store(db):
+    echo = Echo()
     with (
         Session.open(db, backends=echo.backends) as one,
         Session.open(db, backends=echo.backends) as other,
@@ -222,4 +230,4 @@ def test_a_refresh_reaches_other_sessions_and_forgotten_text_leaves_the_file(tmp
         assert (reply.text, reply.step.memo_hit) == ("a secret #2", True)
         other.close()
         one.forget(reply.step)
-    assert b"a secret" not in db.read_bytes()
+    assert "a secret" not in repr(contents(db))

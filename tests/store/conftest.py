@@ -1,0 +1,1 @@
+from tests.support.stores import db, kind, new_store  # noqa: F401
