@@ -31,9 +31,10 @@ def machine_limits(scratch: Path) -> str:
 
 
 def measure(arguments: argparse.Namespace, peer: LlamaCpp) -> Iterator[Figure]:
+    settings = (arguments.log_rounds, arguments.log_fa)
     for log in arguments.logs * ("logs" in arguments.only):
-        yield (single := logs.measure(log, peer, 1, arguments.log_rounds))
-        four = logs.measure(log, peer, 4, arguments.log_rounds)
+        yield (single := logs.measure(log, peer, 1, *settings))
+        four = logs.measure(log, peer, 4, *settings)
         # The peer may do best by keeping one slot, and letting the other requests wait.
         for name in single.samples.keys() - {OURS}:
             four.samples[name], four.notes[name] = single.samples[name], single.notes[name]
@@ -66,6 +67,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--log-rounds", type=int, default=3)
+    parser.add_argument("--log-fa", nargs="+", default=["on", "off"], help="the peer's -fa to try")
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="keeps each figure's latest run"
     )

@@ -73,7 +73,9 @@ def _token_ids(log: Path, model: Path) -> list[list[int]]:
         return [prompts.encode(call.request()).ids for call in calls]
 
 
-def measure(log: Path, peer: LlamaCpp, in_flight: int, rounds: int) -> Figure:
+def measure(
+    log: Path, peer: LlamaCpp, in_flight: int, rounds: int, attentions: Sequence[str]
+) -> Figure:
     """The first round finds the peer's best flags on F16; Q8_0 and later rounds take those."""
     title = f"{log.stem} log, {'one at a time' if in_flight == 1 else f'{in_flight} in flight'}"
     print(title)
@@ -92,7 +94,7 @@ def measure(log: Path, peer: LlamaCpp, in_flight: int, rounds: int) -> Figure:
         show(name, [ran.seconds], f"s, {figure.notes[name]}")
 
     attempt(OURS)
-    for flash_attention in ("on", "off"):
+    for flash_attention in attentions:
         attempt(f"{F16}, {flags(flash_attention, in_flight)}")
     best = figure.best(F16)
     attempt(best.replace(F16, Q8))

@@ -3,6 +3,7 @@ enum {
     GROUP_COLUMNS = GROUP_PANELS * LANES,
     BLOCK_BYTES = 192 * 1024, /* the rows of x that one task keeps in L2 */
     WEIGHTS_AHEAD_BYTES = 1024,
+    TURN_INPUTS = 48,
 };
 
 typedef struct {
@@ -13,27 +14,32 @@ typedef struct {
 INLINE void linear_tile(const int num_rows, const linear_args *a, idx first_row, idx group,
                         const dtype type) {
     const idx step_bytes = LANES * item_bytes(type), depth = a->weight.inputs;
-    for (idx panel = group * GROUP_PANELS; panel < (group + 1) * GROUP_PANELS;
-         panel += TILE_PANELS(num_rows)) {
-        const char *panels[GROUP_PANELS];
-        tile sums;
-        EACH_PANEL panels[p] = a->weight.data + (panel + p) * depth * step_bytes;
-        tile_clear(num_rows, sums);
-        tile_accumulate(num_rows, sums, row(&a->x, first_row), a->x.stride, panels, step_bytes,
-                        depth, type, WEIGHTS_AHEAD_BYTES);
+    const char *weights = a->weight.data + group * GROUP_PANELS * depth * step_bytes;
+    float results[TILE_ROWS][GROUP_COLUMNS] __attribute__((aligned(64)));
+    /* Four rows wait for memory, which is faster in several streams than in one. Their panels
+     * therefore take turns, with the sums kept in `results` meanwhile. */
+    const idx turn = num_rows == 4 ? TURN_INPUTS : depth;
+    for (idx k = 0; k < depth; k += turn)
+        for (idx panel = 0; panel < GROUP_PANELS; panel += TILE_PANELS(num_rows)) {
+            const char *panels[GROUP_PANELS];
+            tile sums;
+            EACH_PANEL panels[p] = weights + ((panel + p) * depth + k) * step_bytes;
+            tile_clear(num_rows, sums);
+            if (turn < depth && k)
+                EACH_ROW EACH_PANEL sums[r][p] = load(results[r] + (panel + p) * LANES);
+            tile_accumulate(num_rows, sums, row(&a->x, first_row) + k, a->x.stride, panels,
+                            step_bytes, min_idx(turn, depth - k), type, WEIGHTS_AHEAD_BYTES);
+            EACH_ROW EACH_PANEL store(results[r] + (panel + p) * LANES, sums[r][p]);
+        }
 
-        float results[TILE_ROWS][GROUP_COLUMNS];
-        EACH_ROW EACH_PANEL store(results[r] + p * LANES, sums[r][p]);
-        const idx first = panel * LANES;
-        const idx end = min_idx(first + TILE_PANELS(num_rows) * LANES, a->out.cols);
-        for (idx r = first_row; r < first_row + num_rows; r++)
-            for (idx c = first; c < end; c += LANES) {
-                vec y = load(results[r - first_row] + c - first);
-                if (a->bias.data) y = add(y, load_some(a->bias.data + c, end - c));
-                if (a->residual.data) y = add(y, load_some(row(&a->residual, r) + c, end - c));
-                store_some(row(&a->out, r) + c, y, end - c);
-            }
-    }
+    const idx first = group * GROUP_COLUMNS, end = min_idx(first + GROUP_COLUMNS, a->out.cols);
+    for (idx r = first_row; r < first_row + num_rows; r++)
+        for (idx c = first; c < end; c += LANES) {
+            vec y = load(results[r - first_row] + c - first);
+            if (a->bias.data) y = add(y, load_some(a->bias.data + c, end - c));
+            if (a->residual.data) y = add(y, load_some(row(&a->residual, r) + c, end - c));
+            store_some(row(&a->out, r) + c, y, end - c);
+        }
 }
 
 INLINE void linear_task(const linear_plan *plan, idx index, const dtype type) {
