@@ -69,10 +69,13 @@ class SegmentRows:
     def __init__(self, store: Store) -> None:
         self.store, self.capacity = store, store.disk_bytes // _ROW_BYTES
 
-    def find(self, spec: StateSpec, namespace: str, tokens: Sequence[int]) -> Found:
+    def find(
+        self, spec: StateSpec, namespace: str, tokens: Sequence[int], first_page: int = 0
+    ) -> Found:
+        """The pages before `first_page` are the caller's own: they are not looked up or listed."""
         if not self.store.blobs.is_available:
             return Found([], 0, {})
-        keys, pages = spec.page_keys(namespace, tokens), list[RowMapping]()
+        keys, pages = spec.page_keys(namespace, tokens)[first_page:], list[RowMapping]()
         for first in range(1, len(keys), _KEYS_PER_QUERY):
             wanted = keys[first : first + _KEYS_PER_QUERY]
             rows = {
@@ -83,7 +86,7 @@ class SegmentRows:
             if len(pages) + 1 < first + len(wanted):
                 break
         del keys[len(pages) + 1 :]
-        num_tokens = len(pages) * PAGE_TOKENS
+        num_tokens = (first_page + len(pages)) * PAGE_TOKENS
         if rest := tuple(tokens[num_tokens : num_tokens + PAGE_TOKENS]):
             near = [
                 (common_prefix_len(rest, unpack_tokens(row["tokens"])), row)
@@ -94,11 +97,15 @@ class SegmentRows:
             if near and (best := max(near, key=lambda pair: pair[0]))[0]:
                 num_tokens += best[0]
                 pages.append(best[1])
-        checkpoints = self._checkpoints(keys, tokens[:num_tokens]) if spec.hybrid and pages else {}
-        return Found(pages, num_tokens, checkpoints)
+        if not pages:
+            return Found([], 0, {})
+        states_at = self._checkpoints(keys, first_page, tokens[:num_tokens]) if spec.hybrid else {}
+        return Found(pages, num_tokens, states_at)
 
-    def _checkpoints(self, keys: list[bytes], tokens: Sequence[int]) -> dict[int, RowMapping]:
-        starts, found = {key: n * PAGE_TOKENS for n, key in enumerate(keys)}, {}
+    def _checkpoints(
+        self, keys: list[bytes], first_page: int, tokens: Sequence[int]
+    ) -> dict[int, RowMapping]:
+        starts, found = {key: n * PAGE_TOKENS for n, key in enumerate(keys, first_page)}, {}
         for first in range(0, len(keys), _KEYS_PER_QUERY):
             wanted = keys[first : first + _KEYS_PER_QUERY]
             for row in self.store.intact(states, _CHECKPOINTS_AFTER, keys=wanted):

@@ -43,8 +43,10 @@ class LayerKVCacheIndex:
         self._rows = SegmentRows(self.store)
         self._writer = Worker("continuum-layer-writer", MAX_PENDING_WRITES)
 
-    def _find(self, spec: StateSpec, namespace: str, tokens: Sequence[int]) -> tuple[Found, int]:
-        found = self._rows.find(spec, namespace, tokens)
+    def _find(
+        self, spec: StateSpec, namespace: str, tokens: Sequence[int], first_page: int = 0
+    ) -> tuple[Found, int]:
+        found = self._rows.find(spec, namespace, tokens, first_page)
         if not spec.hybrid:
             return found, min(found.num_tokens, len(tokens) - 1)
         plan = plan_prefill(spec, namespace, tokens)
@@ -58,14 +60,20 @@ class LayerKVCacheIndex:
         from continuum.store.reading import Reader
 
         tokens, num_damaged = request.keyed_prompt(slot), self.store.num_damaged
-        if request.computed_length(slot) < len(tokens) - 1:
-            found, usable_len = self._find(
-                request.coordinator.spec, request.demand.namespace, tokens
-            )
-            rows = found.pages[: -(-usable_len // PAGE_TOKENS)]
+        if (computed_len := request.computed_length(slot)) < len(tokens) - 1:
+            first = computed_len // PAGE_TOKENS
+            spec, namespace = request.coordinator.spec, request.demand.namespace
+            found, usable_len = self._find(spec, namespace, tokens, first)
+            rows = found.pages[: max(0, -(-usable_len // PAGE_TOKENS) - first)]
             rows += [state] if (state := found.checkpoints.get(usable_len)) else []
             read = partial(self._rows.read_or_drop, Reader(self.store.blobs, rows))
-            request.adopt(slot, found.num_tokens, usable_len, read, partial(read, len(rows) - 1))
+            request.adopt(
+                slot,
+                found.num_tokens,
+                usable_len,
+                lambda page: read(page - first),
+                lambda: read(len(rows) - 1),
+            )
         return self.store.num_damaged == num_damaged
 
     def read_layers(

@@ -2,10 +2,12 @@
 
 import ctypes
 import mmap
+import threading
 
 import pytest
 
 from continuum import Graph, Reason, Session
+from continuum.store.store import Store
 from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
 from tests.support.stores import problems, segments, size_on_disk
 
@@ -88,3 +90,22 @@ def test_a_reader_can_load_just_the_layers_that_it_needs(dense, db):
     assert (
         second == [page[cache.spec.page_layer_bytes :] for page in whole] and len(segments(db)) == 1
     )
+
+
+def test_a_restore_looks_up_only_the_pages_that_memory_lacks(model, tmp_path, monkeypatch):
+    looked_up, verify = [], Store.verify
+
+    def counted(store, table, row):
+        if table.name == "states" and "writer" not in threading.current_thread().name:
+            looked_up.append(row)
+        return verify(store, table, row)
+
+    with Session.open(tmp_path / "a.db") as one, Session.open(tmp_path / "a.db") as other:
+        one.generate(tokens(330), model=model, max_tokens=1)
+        one.cache_stats()
+        other.generate(tokens(370), model=model, max_tokens=1)
+        other.cache_stats()
+        monkeypatch.setattr(Store, "verify", counted)
+        warm = one.generate(prompt := [*tokens(370), 1], model=model, **EXACT)
+    assert same_bits(warm, cold(prompt, model, **EXACT)) and warm.step.prefix_hit_len == 370
+    assert 0 < len(looked_up) < 12  # of 24 pages
