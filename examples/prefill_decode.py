@@ -1,6 +1,6 @@
 """Two ranks prefill, and this process decodes.
 
-    torchrun --standalone --nproc-per-node 2 -m continuum.backends.parallel \\
+    examples/torchrun-loopback --nproc-per-node 2 -m continuum.backends.parallel \\
         HuggingFaceTB/SmolLM2-135M-Instruct --pp 2 &
     python examples/prefill_decode.py [MODEL ADDRESS]
 

@@ -1,9 +1,8 @@
 """One model on two ranks. Rank 0 runs the session, and the other follows.
 
-    torchrun --standalone --nproc-per-node 2 examples/sharded.py [MODEL TP PP]
+    examples/torchrun-loopback --nproc-per-node 2 examples/sharded.py [MODEL TP PP]
 
 The default model's three KV heads cannot be split in two, so it is cut into two stages.
-torchrun's own store listens on every interface; docs/scaling.md says how to keep it to loopback.
 """
 
 import sys

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -12,7 +13,7 @@ from continuum.backends.parallel.stats import GroupStats
 from continuum.backends.standalone import portable_name
 from continuum.calls import Request
 from continuum.context import StateSpec
-from continuum.errors import InvalidRequest
+from continuum.errors import BackendError, InvalidRequest
 from continuum.protocols import Context, Events
 from continuum.sizes import check_count
 
@@ -29,7 +30,7 @@ class ParallelBackend(LocalBackend):
 
     With `prefill`, the address of another group's `serve_prefill`, that group computes each prompt
     of which `min_prefill_tokens` are lacking here. If it is silent for `prefill_timeout` seconds,
-    or fails, this one does. Other `settings` are `LocalBackend`'s.
+    or fails, this one does. Other `settings` are `LocalBackend`'s; no tokens are drafted.
     """
 
     def __init__(
@@ -92,7 +93,8 @@ class ParallelBackend(LocalBackend):
 
     def clear(self, *, namespace: str | None = None, model: str | None = None) -> None:
         """A session's `forget` calls it, so that the ranks and the prefilling group do too."""
-        self._group.flush()
+        with suppress(BackendError):  # a group that has failed serves no state again
+            self._group.flush()
         if self._prefiller:
             self._prefiller.clear(namespace, model)
 

@@ -37,8 +37,9 @@ class Prefiller:
         self._trouble: str | None = None
         self._resumes_at = 0.0
 
-    def is_worth_asking(self, lacking_tokens: int) -> bool:
-        return lacking_tokens >= self.min_tokens and time.monotonic() >= self._resumes_at
+    @property
+    def is_shunned(self) -> bool:
+        return time.monotonic() < self._resumes_at
 
     @contextmanager
     def asking(self, matter: str, **details: Any) -> Iterator[Talk]:
@@ -50,7 +51,7 @@ class Prefiller:
 
     @contextmanager
     def forgiving(self) -> Iterator[None]:
-        """A failure costs a warning. After a slow one, calls stay here for as long as it took."""
+        """A failure costs a warning. After a time-out, the group is left alone for another."""
         began = time.monotonic()
         try:
             yield
@@ -100,7 +101,8 @@ class Handover(StateStore):
 
     def restore(self, request: ContextCacheRequest, slot: int) -> bool:
         is_sound = self._layers.restore(request, slot) if self._layers else True
-        if request.computed_length(slot) < len(self._about["tokens"]) - 1:
+        lacking_tokens = len(self._about["tokens"]) - 1 - request.computed_length(slot)
+        if lacking_tokens > 0 and not self._peer.is_shunned:
             with self._peer.receiving, self._peer.forgiving():
                 self._receive(request, slot)
         return is_sound

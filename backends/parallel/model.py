@@ -47,7 +47,7 @@ class GroupModel(LocalModel):
             held = cache.probe(context.namespace, job.prompt)[1]
             if context.layers and held < wanted:
                 held = max(held, context.layers.probe(spec, context.namespace, job.prompt)[1])
-            if self._prefiller.is_worth_asking(wanted - held):
+            if wanted - held >= self._prefiller.min_tokens and not self._prefiller.is_shunned:
                 handover = Handover(self._prefiller, job, self.network, self.files.fingerprint)
                 return self._after_prefill(job, spec, handover)
         return super().start(job, spec)

@@ -69,7 +69,7 @@ class GroupPool:
     ) -> int:
         """Moves state between each rank and the peer's, and counts the bytes of all."""
         command = ("transfer", self.number, sends, link, asdict(peer), state)
-        return sum(map(int, self._group.ask(*command, reads=sends, seconds=LOAD_SECONDS)))
+        return sum(map(int, self._group.ask(*command, reads=sends, seconds=link["timeout"])))
 
     def _layers(self, is_state: bool) -> Sequence[int]:
         state = self.layout.recurrent

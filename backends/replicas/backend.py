@@ -93,6 +93,7 @@ class ReplicaBackend(Backend):
             context.policy,
             list(context.forecast()[:MAX_FORESEEN]),
             context.streams,
+            keeps_reply=context.stored_replies is not None,
         )
         max_lead = self.max_lead if self.routing == "prefix" else None
         given: list[Delta] = []

@@ -92,6 +92,8 @@ class Fleet:
         try:
             first: Order | None = order
             while True:
+                if member not in self._living():
+                    raise ReplicaLost("it has been stopped")
                 for event in self._answer(member, member.actor.poll.remote(call, first)):
                     if isinstance(event, ContinuumError):
                         raise event
@@ -103,22 +105,28 @@ class Fleet:
         finally:
             with self._lock:
                 del member.running[call]
-                if member in self._members:
+                if member in self._living():
                     member.actor.cancel.remote(call)
 
     def clear(self, namespace: str | None, model: str | None) -> None:
         """A replica that does not confirm it is replaced, which forgets as well."""
         with self._lock:
-            asked = {m: m.actor.clear.remote(namespace, model) for m in self._members if m.pid}
+            asked = {m: m.actor.clear.remote(namespace, model) for m in self._living() if m.pid}
         for member, answer in asked.items():
             with suppress(ReplicaLost):
                 self._answer(member, answer)
 
     def close(self) -> None:
         with self._lock:
-            members, self._members = self._members, []
-        for member in members if ray.is_initialized() else ():
+            members, self._members = self._living(), []
+        for member in members:
             ray.kill(member.actor)
+
+    def _living(self) -> list[_Member]:
+        """None once Ray has been shut down, when any call to it would start a default one."""
+        if not ray.is_initialized():
+            self._members = []
+        return self._members
 
     def _place(
         self, order: Order, max_lead: int | None, cancellation: Cancellation
@@ -157,12 +165,12 @@ class Fleet:
         except TimeoutError:
             cause = f"it gave no sign for {self._timeout:g} s"
         except RayError as error:
-            cause = str(error).strip().rpartition("\n")[2]
+            cause = str(error).strip().rpartition("\n")[2].partition(" Worker exit")[0]
         self._replace(member, cause)
         raise ReplicaLost(cause)
 
     def _review(self) -> None:
-        for member in [m for m in self._members if m.awaited]:
+        for member in [m for m in self._living() if m.awaited]:
             if ray.wait([member.awaited], timeout=0)[0]:
                 with suppress(ReplicaLost):
                     answer = self._answer(member, member.awaited)
@@ -177,7 +185,7 @@ class Fleet:
 
     def _replace(self, member: _Member, cause: str) -> None:
         with self._lock:
-            if member in self._members:
+            if member in self._living():
                 logging.getLogger("continuum").warning("a replica is being replaced: %s", cause)
                 if member.pid is None:
                     self._failed_starts = [*self._failed_starts, cause][-MAX_FAILED_STARTS:]

@@ -34,13 +34,15 @@ class Order(NamedTuple):
     policy: ReusePolicy
     forecast: Sequence[Request]
     streams: bool
+    keeps_reply: bool
+    """As material for later drafts."""
 
 
 class Replica:
     def __init__(self, memory_bytes: int, per_host: int, settings: dict[str, Any]) -> None:
-        import_module("continuum.backends.local.model")  # torch, before any call waits for it
         threads = settings.get("threads") or max(1, (os.cpu_count() or 1) // per_host)
         self._backend = LocalBackend(**{**settings, "threads": threads})
+        import_module("continuum.backends.local.model")  # torch, before any call waits for it
         self._standalone = Standalone(self._backend, memory_bytes)
         self._calls: dict[int, tuple[asyncio.Queue[Event], Cancellation]] = {}
 
@@ -104,4 +106,5 @@ class Replica:
             cancellation=cancellation,
             forecast=lambda: order.forecast,
             streams=order.streams,
+            stored_replies=tuple if order.keeps_reply else None,
         )

@@ -41,8 +41,8 @@ class Candidate(NamedTuple):
 def choose(prompt: Prompt | None, candidates: Sequence[Candidate], max_lead: int) -> int:
     """The longest prefix, among those with fewer than `max_lead` calls more than the idlest.
 
-    Prefixes count in whole pages, so that a template's first words draw nobody. Ties go to the
-    idlest, and then take turns, as all do without a prompt.
+    Prefixes count in whole pages, less one for each running call, so that a short one that all
+    share does not draw all. Ties go to the idlest, and then take turns, as all do without a prompt.
     """
     least = min(len(each.running) for each in candidates)
 
@@ -52,6 +52,6 @@ def choose(prompt: Prompt | None, candidates: Sequence[Candidate], max_lead: int
             return (-last_turn,)
         prefix_len = max([usable_len, *map(prompt.shared_tokens, running)])
         has_room = len(running) - least < max_lead
-        return has_room, prefix_len // PAGE_TOKENS, -len(running), -last_turn
+        return has_room, prefix_len // PAGE_TOKENS - len(running), -len(running), -last_turn
 
     return max(range(len(candidates)), key=merit)

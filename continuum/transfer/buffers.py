@@ -13,14 +13,14 @@ from continuum.transfer.frames import TransferError
 if TYPE_CHECKING:
     from torch import Tensor
 
-LARGE_BYTES = 128 << 10
+LARGE_BYTES = 1 << 20
 """A part of this size is worth a frame of its own, for which it need not be copied."""
 
 
 class BufferManager:
     """`count` transfers at a time get a buffer each. All memory is taken at once, and reused."""
 
-    def __init__(self, size: int | str = "1MiB", count: int = 2, device: str = "cpu") -> None:
+    def __init__(self, size: int | str = "8MiB", count: int = 2, device: str = "cpu") -> None:
         import torch
 
         self.size_bytes = parse_size(size, "size")

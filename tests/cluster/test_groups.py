@@ -54,7 +54,7 @@ def tp_address():
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory, one_rank, tp_address, dense, hybrid, duplicated):
+def job(one_rank, tp_address, dense, hybrid, duplicated):
     layouts = {
         "tp": {"tp": 2},
         "pp": {"pp": 2},
@@ -63,7 +63,7 @@ def job(tmp_path_factory, one_rank, tp_address, dense, hybrid, duplicated):
         "tp to pp": {"pp": 2, "prefill": tp_address, **DECODING},
         "impatient": {"pp": 2, "timeout": 3},
     }
-    job = Job(tmp_path_factory.mktemp("job"), 2, layouts)
+    job = Job(2, layouts)
     try:
         job("tp", "serve", folders(dense, hybrid, duplicated), tp_address)
         yield job
@@ -140,7 +140,7 @@ def test_a_model_that_cannot_be_split_is_refused_and_the_group_goes_on(job, seed
 def test_prefill_on_tp_2_and_decode_on_one_rank(job, tp_address, model):
     backend = ParallelBackend(prefill=tp_address, **DECODING)
     session = Session("decoder", registry(hf=backend))
-    own = session.generate(tokens(21), model=model, max_tokens=1, logprobs=1)
+    session.generate(tokens(21), model=model, max_tokens=1)
     kept, stats = session.cache_size(), backend.stats
 
     reply = session.generate(tokens(300), model=model, **EXACT)
@@ -150,7 +150,7 @@ def test_prefill_on_tp_2_and_decode_on_one_rank(job, tp_address, model):
     # Its bits are not this rank's: nothing was published, and what was there is as it was.
     assert session.cache_size() == kept
     again = session.generate(tokens(30), model=model, **EXACT)
-    assert own.tokens and again.step.tokens_saved == 21
+    assert again.step.tokens_saved == 21
     assert same_bits(again, cold(tokens(30), model, **EXACT))
     session.cache().audit()
 
@@ -226,10 +226,8 @@ def test_a_rank_that_dies_halfway_through_a_transfer_leaves_no_trace(
     assert same_bits(later, cold(tokens(200, seed=8), hybrid, **EXACT))
 
 
-def test_the_sharded_example(dense, tmp_path):
-    example = torchrun(
-        tmp_path, 2, "examples/sharded.py", *folders(dense), 2, 1, stdout=subprocess.PIPE
-    )
+def test_the_sharded_example(dense):
+    example = torchrun(2, "examples/sharded.py", *folders(dense), 2, 1, stdout=subprocess.PIPE)
     try:
         printed = example.communicate(timeout=300)[0]
     finally:
@@ -238,9 +236,9 @@ def test_the_sharded_example(dense, tmp_path):
     assert re.fullmatch(r"backend, 0 tokens saved: .*\nprefix_kv, 87 tokens saved: .*\n", printed)
 
 
-def test_the_prefill_command_and_its_example(hybrid, tmp_path, monkeypatch, capsys):
+def test_the_prefill_command_and_its_example(hybrid, monkeypatch, capsys):
     arguments = ("-m", "continuum.backends.parallel", hybrid, "--pp=2", "--listen=127.0.0.1:0")
-    command = torchrun(tmp_path, 2, *arguments, stdout=subprocess.PIPE)
+    command = torchrun(2, *arguments, stdout=subprocess.PIPE)
     try:
         address = command.stdout.readline().split()[-1]
         monkeypatch.setattr(sys, "argv", ["example", *folders(hybrid), address])

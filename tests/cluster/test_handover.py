@@ -122,10 +122,14 @@ def test_another_model_is_refused_before_any_work(server, prefiller, seeded):
     assert (prefiller.stats.tokens_computed, stats.bytes_received) == (0, 0)
 
 
-@pytest.mark.parametrize("fault", ["damaged", "hangs up", "stalls"])
+@pytest.mark.parametrize(
+    ("family", "fault"),
+    [("llama", "damaged"), ("qwen3_5", "damaged"), ("qwen3_5", "hangs up"), ("llama", "stalls")],
+)
 def test_a_broken_transfer_spoils_nothing_and_the_next_works(
-    server, model, fault, monkeypatch, caplog
+    server, seeded, family, fault, monkeypatch, caplog
 ):
+    model = seeded(family)
     session, stats = decoder(server.address, prefill_timeout=3 if fault == "stalls" else 60)
     session.generate(tokens(10), model=model, max_tokens=1)  # a page in part, and a checkpoint
     decoder(server.address)[0].generate(tokens(10, 1) * 2, model=model, max_tokens=1)  # warms it

@@ -139,10 +139,11 @@ def test_a_stalled_replica_times_out_and_its_call_goes_on(session, backend, dens
     assert victim not in [replica.pid for replica in backend.stats()]
 
 
-def test_closed_replicas_take_no_call(backend, dense):
-    backend.close()
-    with pytest.raises(BackendError, match="closed"):
-        Session("test", registry(hf=backend)).generate([1], model=dense)
+def test_replicas_that_cannot_start_say_why(ray_processes, dense):
+    with ReplicaBackend(1, kernels="none") as backend:
+        session = Session("test", registry(hf=backend))
+        with pytest.raises(BackendError, match=r"do not start: .*kernels must be one of"):
+            session.generate([1], model=dense)
 
 
 def test_the_example(ray_processes, dense, capsys, monkeypatch):
@@ -150,3 +151,13 @@ def test_the_example(ray_processes, dense, capsys, monkeypatch):
     runpy.run_path(str(ROOT / "examples" / "replicas.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.count("turn 2: prefix_kv") == 2 and "calls by replica: [2, 2]" in printed
+
+
+def test_once_ray_is_shut_down_nothing_starts_it_again(backend, dense):
+    ray.shutdown()
+    session = Session("test", registry(hf=backend))
+    with pytest.raises(BackendError, match="closed"):
+        session.generate([1], model=dense)
+    session.forget(namespace="")
+    backend.close()
+    assert not ray.is_initialized()

@@ -26,8 +26,8 @@ def test_the_longest_prefix_wins_unless_its_replica_is_overloaded():
     assert choose(prompt("hi"), [replica(40, running=9), replica(200, running=12)], 4) == 1
 
 
-def test_less_than_a_page_draws_nobody():
-    assert choose(prompt("hi"), [replica(15, running=1), replica()], 4) == 1
+def test_a_short_prefix_does_not_draw_every_call():
+    assert choose(prompt("hi"), [replica(31, running=1), replica()], 4) == 1
     assert choose(prompt("hi"), [replica(15, last_turn=2), replica(last_turn=1)], 4) == 1
 
 

@@ -1,6 +1,6 @@
 """A real `torchrun` job on loopback, whose rank 0 runs what a test sends it.
 
-As a script, it is each rank. Rank 0 reads lines of JSON from a socket in the test's folder.
+As a script, it is each rank. Rank 0 reads lines of JSON from the test's socket.
 """
 
 import json
@@ -20,17 +20,16 @@ from continuum import Reply, Session
 from continuum.backends import ParallelBackend
 from tests.support.sessions import ROOT, registry
 
-# With its defaults, torchrun hosts stores that listen on every interface.
-LOOPBACK = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
-
-def torchrun(folder, ranks, *arguments, **options):
+def torchrun(ranks, *arguments, **options):
     command = [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/store"),
-        *("--local-addr=127.0.0.1", *map(str, arguments)),
+        "sh",
+        "examples/torchrun-loopback",
+        f"--nproc-per-node={ranks}",
+        *map(str, arguments),
     ]
-    return subprocess.Popen(command, cwd=ROOT, env=os.environ | LOOPBACK, text=True, **options)
+    environment = os.environ | {"PYTHON": sys.executable}
+    return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **options)
 
 
 def end(process):
@@ -45,10 +44,10 @@ def end(process):
 class Job:
     """`layouts` are the arguments of a `ParallelBackend` each, by name, on the same ranks."""
 
-    def __init__(self, folder, ranks, layouts):
+    def __init__(self, ranks, layouts):
         self._listener = socket.create_server(("127.0.0.1", 0))
         port = self._listener.getsockname()[1]
-        self.process = torchrun(folder, ranks, "-m", __name__, port, json.dumps(layouts))
+        self.process = torchrun(ranks, "-m", __name__, port, json.dumps(layouts))
         self._lines = None
 
     def __call__(self, layout, action, *arguments, **options):

@@ -94,12 +94,12 @@ def test_buffers_smaller_than_an_element_will_do():
 
 
 def test_equal_layouts_are_a_plain_block_copy(monkeypatch):
-    wide = CacheState([4], 2, tp=1, head_size=64, tokens_per_block=64)
+    wide = CacheState([16], 2, tp=1, head_size=64, tokens_per_block=64)
     monkeypatch.setattr("continuum.transfer.formatter.laid_out", None)  # no buffer is filled
-    transfer = Transfer(State(wide, 2, 3), wide, wide, buffer_bytes=(1 << 20, 1 << 20))
+    transfer = Transfer(State(wide, 2, 3), wide, wide, buffer_bytes=(8 << 20, 8 << 20))
     assert not any(transfer.run())
     check_arrived(transfer)
-    assert transfer.wires[0, 0][0].sizes[3::2] == [4 * 2 * 2 * 64 * 64 * 4] * 3
+    assert transfer.wires[0, 0][0].sizes[3::2] == [16 * 2 * 2 * 64 * 64 * 4] * 3
 
 
 @pytest.mark.parametrize(
