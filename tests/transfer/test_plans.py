@@ -1,6 +1,7 @@
 """Rank plans, support and block ranges, which need no state."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -16,7 +17,7 @@ from continuum.transfer import (
     get_block_range_for_receiving,
     get_block_range_for_sending,
 )
-from tests.support.sessions import python
+from tests.support.sessions import ROOT, python
 
 GQA = CacheState([8, 8], kv_heads_per_rank=2, tp=2)
 MLA = CacheState([16], kv_heads_per_rank=1, tp=4, attention="mla")
@@ -130,3 +131,8 @@ def test_only_what_is_lacking_is_asked_for_but_always_the_last_block():
         get_block_range_for_sending(keys, b"e", 1)
     with pytest.raises(TransferError, match="3 blocks were asked for"):
         get_block_range_for_sending(keys, b"b", 3)
+
+
+def test_the_manuals_program():
+    page = (ROOT / "docs" / "scaling.md").read_text()
+    exec(re.search(r"```python\n(from continuum.transfer .*?)```", page, re.DOTALL)[1], {})
