@@ -35,6 +35,11 @@ class Device:
     def numerics(self) -> str:
         return self.kernels.numerics
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether a row's bits do not depend on the rows beside it."""
+        return self.kernels.name != "reference"
+
     def state_shape(self, arch: Architecture) -> tuple[int, int, int, int]:
         return arch.state_shape
 

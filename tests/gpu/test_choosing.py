@@ -198,13 +198,15 @@ def test_only_auto_falls_back_and_its_state_is_kept_apart(card, small_hybrid, mo
     with pytest.raises(BackendError, match=f"cannot be used.*{cause}"):
         local_session(device="cuda", kernels="triton").generate([1], model=small_hybrid)
 
-    session, options = local_session("8MB"), {**EXACT, "model": small_hybrid}
+    backend, options = LocalBackend(), {**EXACT, "model": small_hybrid}
+    session = Session("s", registry(hf=backend), external_cache=KVCacheIndex(memory="8MB"))
     with pytest.warns(ContinuumWarning, match=f"{cause}.*Using torch on the device"):
         session.generate(tokens(9), **options)
     reply = session.generate(tokens(9), **options)
     assert reply.step.prefix_hit_len == 8
     assert_as_close_as_bf16_allows(small_hybrid, tokens(9), reply)
     [cache] = session.cache().coordinators()
+    assert not backend.device.is_exact
     assert cache.spec.numerics.startswith("reference") and cache.pool.card is card
 
 

@@ -28,7 +28,7 @@ class OnCard:
     """A backend on the card, and sessions of it."""
 
     def __init__(self, **settings):
-        self.backend = LocalBackend(**{"device": "cuda", "kernels": "triton", **settings})
+        self.backend = LocalBackend("cuda", **{"kernels": "triton", "draft": None, **settings})
         self.backends = registry(hf=self.backend)
 
     def session(self, memory="8MB"):
@@ -61,6 +61,21 @@ def test_the_interpreter_matches_transformers_in_prefill_and_decode(host, seeded
     assert reply.step.prefix_hit_len == 14
     expected = expected_logprobs(model, prompt + reply.tokens[:-1])[[0, 13, 18, 19]]
     assert np.abs(np.concatenate([rows, as_array(reply)]) - expected).max() < TOLERANCE
+
+
+def test_the_interpreter_gives_warm_the_bits_of_cold(host, small_hybrid):
+    session = local_session("8MB", device="cpu", kernels="triton").using(model=small_hybrid)
+    session.generate(tokens(9), max_tokens=1)
+    warm, cold = (session.generate(tokens(12), cache=how, **SHORT) for how in ("use", "off"))
+    assert same_bits(warm, cold) and (warm.step.prefix_hit_len, cold.step.prefix_hit_len) == (9, 0)
+
+
+def test_drafts_change_no_bit(card, small_dense):
+    plain, drafting = (OnCard(draft=draft).session() for draft in (None, "auto"))
+    options = {**EXACT, "model": small_dense, "max_tokens": 8}
+    expected = plain.generate(tokens(9), **options)
+    reply = [drafting.generate(tokens(9), **options) for _ in range(2)][-1]
+    assert same_bits(reply, expected) and reply.step.accepted_tokens > 0
 
 
 def test_experts_and_images_run_as_on_the_host(host, seeded):

@@ -55,6 +55,10 @@ class GpuDevice(Device):
         hardware = f"sm_{self.gpu.capability} bf16" if self.gpu else "interpreter"
         return f"{library} {hardware} v{NUMERICS_VERSION}"
 
+    @property
+    def is_exact(self) -> bool:
+        return self._loaded.name != "reference"
+
     def state_shape(self, arch: Architecture) -> tuple[int, int, int, int]:
         kernels, (attention_layers, _, recurrent_layers, state_bytes) = (
             self._loaded,

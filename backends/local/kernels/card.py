@@ -52,7 +52,7 @@ class Card(ForkSafe):
                 ) from None
 
     def _queue(self) -> AbstractContextManager[object]:
-        return nullcontext()
+        return np.errstate(all="ignore")  # rows that only pad a batch may hold anything
 
     def _staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype)

@@ -41,8 +41,8 @@ class TritonKernels(CardArrays):
 
     @classmethod
     def for_interpreter(cls, card: Card) -> TritonKernels:
-        """NumPy rounds tiles of different shapes differently, and is quicker with few programs."""
-        return cls(card, [Tile(64, 128, 128, 4, 1)], gdn_columns=STRIP)
+        """One tile, since NumPy sums each shape in its own order; and few programs, for speed."""
+        return cls(card, [Tile(32, 128, 128, 4, 1)], gdn_columns=STRIP)
 
     page_elements = staticmethod(attention.page_elements)
     copy_blocks = staticmethod(pointwise.copy_blocks)

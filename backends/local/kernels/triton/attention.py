@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from continuum.backends.local.kernels.interface import AttentionShape
+from continuum.backends.local.kernels.triton.matmul import dot
 from continuum.backends.local.kernels.triton.sizes import blocks, power_of_two
 from continuum.backends.local.kernels.triton.tables import WINDOW_TOKENS, Layout, tile_lanes
 from continuum.context import PAGE_TOKENS
@@ -90,13 +91,13 @@ def _window(
         is_written = (seen < end)[:, None]  # the rest of a page may hold anything
         key = tl.load(slot + column, is_written & (column < SIZE), 0.0)
         value = tl.load(slot + _PAGE * SIZE + value_column, is_written & (value_column < SIZE), 0.0)
-        score = tl.dot(query, tl.trans(key)) * scale
+        score = dot(query, tl.trans(key), tl.zeros((query.shape[0], KEYS), tl.float32)) * scale
         score = tl.where(seen[None, :] <= position[:, None], score, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1))
         kept = tl.exp2(peak - new_peak)
         weight = tl.exp2(score - new_peak[:, None])
         mass = tl.fma(mass, kept, tl.sum(weight, 1))
-        mixed = tl.dot(weight.to(value.dtype), value, mixed * kept[:, None])
+        mixed = dot(weight.to(value.dtype), value, mixed * kept[:, None])
         peak = new_peak
     return peak, mass, mixed
 

@@ -49,6 +49,16 @@ def choose_tile(tiles: Sequence[Tile], rows: int, outputs: int, processors: int)
     return tiles[-1]
 
 
+@triton.jit
+def dot(left, right, total):
+    """Only the interpreter multiplies fp32, and its `tl.dot` rounds by an output's place."""
+    if left.dtype == tl.float32:
+        total += tl.sum(left[:, :, None] * right[None, :, :], 1)
+    else:
+        total = tl.dot(left, right, total)
+    return total
+
+
 @triton.jit(do_not_specialize=["rows"])
 def linear_kernel(
     x, weight, bias, residual, out, rows, outputs, inputs, x_stride, residual_stride,
@@ -71,7 +81,7 @@ def linear_kernel(
         else:
             left = tl.load(weights, is_output & (step[None, :] < inputs - done), 0.0)
             right = tl.load(xs, is_row & (step[:, None] < inputs - done), 0.0)
-        total = tl.dot(left, right, total)
+        total = dot(left, right, total)
         weights += INPUTS
         xs += INPUTS
     if bias is not None:

@@ -1,0 +1,1 @@
+"""The GPU path, checked and timed on one card: python -m benchmarks.gpu"""
