@@ -91,7 +91,7 @@ class KernelNetwork:
 
 def _draft_costs(files: ModelFiles, arch: Architecture, device: Device) -> Costs | None:
     """None where drafts could change a reply's bits, or recurrent state cannot be rolled back."""
-    if device.kernels.name == "reference" or (arch.gdn and type(device) is not Device):
+    if not device.is_exact or (arch.gdn and type(device) is not Device):
         return None
     row_cost = 0.5 if arch.experts else 0.2  # each row reads experts of its own
     return Costs(row_cost, head_cost(arch) if arch.gdn and has_head(Tensors(files)) else None)
