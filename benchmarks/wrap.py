@@ -3,7 +3,8 @@
 python -m benchmarks.wrap [--seconds 10] [--prompt-bytes 2000]
 
 The real SDK asks a provider on loopback that answers at once. Bare and wrapped calls take turns,
-and each figure is a median of their differences. The commit is the time inside `MemoTable.put`.
+and each figure is a median of their differences. The commit is the time inside `MemoTable.put`,
+and for an async client also the hand-off to the thread that runs it.
 """
 
 import argparse
@@ -19,6 +20,8 @@ import openai
 
 from benchmarks.upstream import upstream
 from continuum import Session
+from continuum.pipeline.streams import in_thread
+from continuum.wrap import async_transport
 
 _numbers = itertools.count()
 
@@ -47,6 +50,18 @@ async def measure(session, bare, stream, seconds, prompt_bytes):
         put(entry)
         commits.append((time.perf_counter() - began) * 1000)
 
+    async def hand_off(work, cancellation):
+        def timed_work():
+            began = time.perf_counter()
+            return work(), time.perf_counter() - began
+
+        began, num_commits = time.perf_counter(), len(commits)
+        result, working = await in_thread(timed_work, cancellation)
+        if len(commits) > num_commits:
+            commits[-1] += (time.perf_counter() - began - working) * 1000
+        return result
+
+    async_transport.in_thread = hand_off
     memo.put, wrapped, rows = put, session.wrap(bare), []
     system = {"role": "system", "content": ("Be brief. " * prompt_bytes)[:prompt_bytes]}
     end = time.monotonic() + seconds

@@ -81,7 +81,8 @@ def test_a_wheel_built_from_the_source_distribution_is_whole_and_runs_the_demo(s
     cold, warm, similar, restarted, third = (
         [step["tier"] for step in phase["steps"]] for phase in phases
     )
-    assert cold == ["backend"] + ["prefix_kv"] * 3 and warm == restarted == ["memo"] * 4
+    assert sorted(cold) == ["backend"] + ["prefix_kv"] * 3  # whichever is ready first computes
+    assert warm == restarted == ["memo"] * 4
     assert (similar, third) == (["prefix_kv"] * 3 + ["semantic"], ["prefix_kv"] * 3 + ["memo"])
     assert [step["text"] for step in phases[0]["steps"]] == [
         step["text"] for step in phases[3]["steps"]

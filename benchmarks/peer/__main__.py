@@ -31,18 +31,13 @@ def machine_limits(scratch: Path) -> str:
 
 
 def measure(arguments: argparse.Namespace, peer: LlamaCpp) -> Iterator[Figure]:
-    settings = (arguments.log_rounds, arguments.log_fa)
     for log in arguments.logs * ("logs" in arguments.only):
-        yield (single := logs.measure(log, peer, 1, *settings))
-        four = logs.measure(log, peer, 4, *settings)
-        # The peer may do best by keeping one slot, and letting the other requests wait.
-        for name in single.samples.keys() - {OURS}:
-            four.samples[name], four.notes[name] = single.samples[name], single.notes[name]
-        yield four
+        yield from logs.measure(log, peer, arguments.log_rounds)
     if "speeds" in arguments.only:
         yield from speeds.measure(peer, arguments.rounds)
     if "hybrid" in arguments.only:
-        hybrid = replace(peer, model=write_hybrid(peer.scratch / "hybrid", peer.model))
+        folder = write_hybrid(peer.scratch / "hybrid", peer.model)
+        hybrid = replace(peer, model=folder, conversion=("--no-mtp",))
         yield from speeds.measure(hybrid, arguments.rounds, "hybrid 0.8B, ", brief=True)
 
 
@@ -50,9 +45,13 @@ def report(figures: list[Figure]) -> str:
     parts = [table(figures)]
     for mode in ("one at a time", "4 in flight"):
         if own := [each for each in figures if each.title.endswith(mode)]:
-            f16, q8 = (statistics.geometric_mean(f.ratio(p) for f in own) for p in (F16, Q8))
-            parts.append(f"Geometric mean, {mode}: {f16:.2f} over F16, {q8:.2f} over Q8_0.")
-    rows = [[f.title, *(f.notes[f.best(n)] for n in (OURS, F16, Q8))] for f in figures if f.notes]
+            mean = statistics.geometric_mean(each.ratio(F16) for each in own)
+            parts.append(f"Geometric mean over F16, {mode}: {mean:.2f}")
+    rows = [
+        [f.title, *(f.notes.get(f.best(n), "") for n in (OURS, F16, Q8))]
+        for f in figures
+        if f.notes
+    ]
     if rows:
         parts.append(markdown(["prompt tokens computed, peak memory", OURS, F16, Q8], rows))
     return "\n\n".join(parts)
@@ -67,7 +66,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--log-rounds", type=int, default=3)
-    parser.add_argument("--log-fa", nargs="+", default=["on", "off"], help="the peer's -fa to try")
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench"), help="keeps each figure's latest run"
     )

@@ -41,13 +41,14 @@ class LlamaCpp:
     tree: Path
     model: Path
     scratch: Path
+    conversion: tuple[str, ...] = ()
 
     def convert(self, weights: str) -> Path:
         """Raises `CalledProcessError` if the converter does not take the model."""
         file = self.scratch / f"{self.model.name}-{weights}.gguf"
         if not file.exists():
             command = [sys.executable, self.tree / "convert_hf_to_gguf.py", self.model]
-            command += ["--outtype", weights.lower(), "--outfile", file]
+            command += ["--outtype", weights.lower(), "--outfile", file, *self.conversion]
             subprocess.run(command, check=True, capture_output=True)
         return file
 

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -73,31 +73,36 @@ def _token_ids(log: Path, model: Path) -> list[list[int]]:
         return [prompts.encode(call.request()).ids for call in calls]
 
 
-def measure(
-    log: Path, peer: LlamaCpp, in_flight: int, rounds: int, attentions: Sequence[str]
-) -> Figure:
-    """The first round finds the peer's best flags on F16; Q8_0 and later rounds take those."""
-    title = f"{log.stem} log, {'one at a time' if in_flight == 1 else f'{in_flight} in flight'}"
-    print(title)
-    figure = Figure(title, "s", {})
-    theirs = partial(_theirs, _token_ids(log, peer.model), peer, in_flight)
+def _attempt(figure: Figure, log: Path, peer: LlamaCpp, in_flight: int, name: str) -> None:
+    contender, _, options = name.partition(", ")
+    if contender == OURS:
+        ran = _ours_apart(log, peer, in_flight)
+    else:
+        ran = _theirs(_token_ids(log, peer.model), peer, in_flight, contender.split()[1], options)
+    os.sync()
+    figure.samples.setdefault(name, []).append(ran.seconds)
+    figure.notes[name] = f"{ran.tokens_computed:,} tokens, {ran.peak_bytes / 1e6:,.0f} MB"
+    show(name, [ran.seconds], f"s, {figure.notes[name]}")
 
-    def attempt(name: str) -> None:
-        contender, _, options = name.partition(", ")
-        is_ours = contender == OURS
-        ran = (
-            _ours_apart(log, peer, in_flight) if is_ours else theirs(contender.split()[1], options)
-        )
-        os.sync()
-        figure.samples.setdefault(name, []).append(ran.seconds)
-        figure.notes[name] = f"{ran.tokens_computed:,} tokens, {ran.peak_bytes / 1e6:,.0f} MB"
-        show(name, [ran.seconds], f"s, {figure.notes[name]}")
 
-    attempt(OURS)
-    for flash_attention in attentions:
-        attempt(f"{F16}, {flags(flash_attention, in_flight)}")
-    best = figure.best(F16)
-    attempt(best.replace(F16, Q8))
-    for name in [OURS, best, best.replace(F16, Q8)] * (rounds - 1):
+def measure(log: Path, peer: LlamaCpp, rounds: int) -> Iterator[Figure]:
+    """The peer's first runs on F16 find its better `-fa` for this log. All others take that."""
+    single = Figure(f"{log.stem} log, one at a time", "s", {})
+    print(single.title)
+    attempt = partial(_attempt, single, log, peer, 1)
+    tries = {f"{F16}, {flags(setting, 1)}": setting for setting in ("on", "off")}
+    for name in (OURS, *tries):
         attempt(name)
-    return figure
+    best = single.best(F16)
+    quantised = best.replace(F16, Q8)
+    for name in [quantised, *[OURS, best, quantised] * (rounds - 1)]:
+        attempt(name)
+    yield single
+
+    # The peer may do best by keeping one slot, and letting the other requests wait.
+    title = f"{log.stem} log, 4 in flight"
+    four = Figure(title, "s", {best: single.samples[best]}, {best: single.notes[best]})
+    print(four.title)
+    for name in [OURS, f"{F16}, {flags(tries[best], 4)}"] * rounds:
+        _attempt(four, log, peer, 4, name)
+    yield four
