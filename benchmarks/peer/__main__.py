@@ -21,7 +21,7 @@ from benchmarks.peer.results import F16, OURS, Q8, Figure, markdown, plot, table
 from benchmarks.timing import MODEL
 from continuum.backends.local.files import find_folder
 
-PARTS = ("logs", "speeds", "hybrid")
+PARTS = ("logs", "prefill", "decode", "hybrid")
 
 
 def machine_limits(scratch: Path) -> str:
@@ -33,12 +33,14 @@ def machine_limits(scratch: Path) -> str:
 def measure(arguments: argparse.Namespace, peer: LlamaCpp) -> Iterator[Figure]:
     for log in arguments.logs * ("logs" in arguments.only):
         yield from logs.measure(log, peer, arguments.log_rounds)
-    if "speeds" in arguments.only:
-        yield from speeds.measure(peer, arguments.rounds)
+    if "prefill" in arguments.only:
+        yield from speeds.measure(peer, arguments.rounds, "prefill|first token")
+    if "decode" in arguments.only:  # its runs are short, and so the noisiest
+        yield from speeds.measure(peer, 3 * arguments.rounds, "decode")
     if "hybrid" in arguments.only:
         folder = write_hybrid(peer.scratch / "hybrid", peer.model)
         hybrid = replace(peer, model=folder, conversion=("--no-mtp",))
-        yield from speeds.measure(hybrid, arguments.rounds, "hybrid 0.8B, ", brief=True)
+        yield from speeds.measure(hybrid, arguments.rounds, "512|short", "hybrid 0.8B, ")
 
 
 def report(figures: list[Figure]) -> str:

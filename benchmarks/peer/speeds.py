@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -43,8 +44,8 @@ def first_token(prefix: list[int], generate: Generate) -> float:
     return 1000 * seconds(lambda: generate(prefix + random_tokens(32), 1))
 
 
-def measure(peer: LlamaCpp, rounds: int, label: str = "", brief: bool = False) -> Iterator[Figure]:
-    """`brief` leaves out the long contexts and the batch, for a model too large to wait for."""
+def measure(peer: LlamaCpp, rounds: int, wanted: str, label: str = "") -> Iterator[Figure]:
+    """The figures whose titles match the regular expression `wanted`."""
     with ExitStack() as stack:
         backends = BackendRegistry()
         backends.register("hf", LocalBackend(draft=None))
@@ -53,32 +54,35 @@ def measure(peer: LlamaCpp, rounds: int, label: str = "", brief: bool = False) -
         everyone = {OURS: lambda ids, count: session.generate(ids, model=model, max_tokens=count)}
         everyone |= {TRANSFORMERS: _transformers(peer)} | _servers(peer, stack, slots=1)
 
-        def figure(title: str, unit: str, run: Callable, names: Collection[str]) -> Figure:
+        def figure(
+            title: str, unit: str, run: Callable, names: Collection[str]
+        ) -> Iterator[Figure]:
             def settled(generate: Generate) -> float:
                 result = run(generate)
                 session.cache_stats()  # our writing must not slow whoever comes next
                 os.sync()
                 return result
 
-            print(title := label + title)
-            contenders = {name: partial(settled, everyone[name]) for name in names}
-            return Figure(title, unit, sample(contenders, unit, rounds))
+            if re.search(wanted, title):
+                print(label + title)
+                contenders = {name: partial(settled, everyone[name]) for name in names}
+                yield Figure(label + title, unit, sample(contenders, unit, rounds))
 
         for generate in everyone.values():
             generate(random_tokens(64), 4)
-        yield figure("prefill of 512", "tokens/s", partial(prefill, 512), everyone)
-        yield figure("decode, short", "tokens/s", partial(decode, [random_tokens(32)]), everyone)
-        if brief:
-            return
-        yield figure("prefill of 2,048", "tokens/s", partial(prefill, 2048), everyone)
+        yield from figure("prefill of 512", "tokens/s", partial(prefill, 512), everyone)
+        yield from figure(
+            "decode, short", "tokens/s", partial(decode, [random_tokens(32)]), everyone
+        )
+        yield from figure("prefill of 2,048", "tokens/s", partial(prefill, 2048), everyone)
         # `generate` of transformers keeps no prefix, and batches no calls.
         caching, prefix = [name for name in everyone if name != TRANSFORMERS], random_tokens(2048)
-        yield figure("decode at 2,048", "tokens/s", partial(decode, [prefix]), caching)
+        yield from figure("decode at 2,048", "tokens/s", partial(decode, [prefix]), caching)
         title = "first token, 2,048 cached and 32 new"
-        yield figure(title, "ms", partial(first_token, prefix), caching)
+        yield from figure(title, "ms", partial(first_token, prefix), caching)
         everyone |= (batching := _servers(peer, stack, slots=4))
         four = partial(decode, [random_tokens(32) for _ in range(4)])
-        yield figure("decode, four at once", "tokens/s", four, [OURS, *batching])
+        yield from figure("decode, four at once", "tokens/s", four, [OURS, *batching])
 
 
 def _servers(peer: LlamaCpp, stack: ExitStack, slots: int) -> dict[str, Generate]:
