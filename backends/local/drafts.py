@@ -1,7 +1,7 @@
 """Guesses at a reply's next tokens, and whether checking them is worth its cost.
 
 A guess is only ever compared with the token that the model draws, so it cannot change a reply.
-No clock is read: the same request takes the same steps on any machine.
+No clock is read, so what is drafted does not depend on the speed of the machine.
 """
 
 from __future__ import annotations
