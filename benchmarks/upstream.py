@@ -12,6 +12,42 @@ import uvicorn
 USAGE = {"prompt_tokens": 500, "completion_tokens": 20, "total_tokens": 520}
 
 
+def chat(request, text):
+    head = {"id": "echo", "created": 1, "model": "echo"}
+    if not request.get("stream"):
+        choice = {"index": 0, "message": {"role": "assistant", "content": text}}
+        whole = {"choices": [choice | {"finish_reason": "stop"}], "usage": USAGE}
+        return orjson.dumps(head | whole | {"object": "chat.completion"})
+    deltas = [{"role": "assistant"}, *({"content": line} for line in text.splitlines(True))]
+    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
+    chunks = [{"choices": [choice]} for choice in choices]
+    chunks += [{"choices": [], "usage": USAGE}] * ("stream_options" in request)
+    head["object"] = "chat.completion.chunk"
+    events = [*(orjson.dumps(head | chunk) for chunk in chunks), b"[DONE]"]
+    return b"".join(b"data: %s\n\n" % event for event in events)
+
+
+def messages(request, text):
+    usage, stop = {"input_tokens": 500, "output_tokens": 20}, {"stop_reason": "end_turn"}
+    head = {"id": "echo", "type": "message", "role": "assistant", "model": "echo", "usage": usage}
+    if not request.get("stream"):
+        return orjson.dumps(head | stop | {"content": [{"type": "text", "text": text}]})
+    deltas = [{"type": "text_delta", "text": line} for line in text.splitlines(True)]
+    events = [
+        {"type": "message_start", "message": head | {"content": []}},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        *({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas),
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": stop, "usage": usage},
+        {"type": "message_stop"},
+    ]
+    return b"".join(
+        b"event: %s\ndata: %s\n\n" % (event["type"].encode(), orjson.dumps(event))
+        for event in events
+    )
+
+
 async def app(scope, receive, send):
     content, has_more = b"", True
     while has_more:
@@ -19,21 +55,9 @@ async def app(scope, receive, send):
         content, has_more = content + message.get("body", b""), message.get("more_body")
     if message["type"] != "http.request":
         return
-    request = orjson.loads(content)
-    text, head = request["messages"][-1]["content"], {"id": "echo", "created": 1, "model": "echo"}
-    if request.get("stream"):
-        deltas = [{"role": "assistant"}, *({"content": w} for w in text.splitlines(True))]
-        choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
-        choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
-        chunks = [{"choices": [choice]} for choice in choices]
-        chunks += [{"choices": [], "usage": USAGE}] * ("stream_options" in request)
-        head["object"] = "chat.completion.chunk"
-        events = [*(orjson.dumps(head | chunk) for chunk in chunks), b"[DONE]"]
-        kind, body = b"text/event-stream", b"".join(b"data: %s\n\n" % event for event in events)
-    else:
-        choice = {"index": 0, "message": {"role": "assistant", "content": text}}
-        whole = {"choices": [choice | {"finish_reason": "stop"}], "usage": USAGE}
-        kind, body = b"application/json", orjson.dumps(head | whole | {"object": "chat.completion"})
+    request, answer = orjson.loads(content), messages if "/messages" in scope["path"] else chat
+    body = answer(request, request["messages"][-1]["content"])
+    kind = b"text/event-stream" if request.get("stream") else b"application/json"
     headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})

@@ -1,10 +1,11 @@
 """What `session.wrap` adds to a miss, and what a hit takes.
 
-python -m benchmarks.wrap [--seconds 10] [--prompt-bytes 2000]
+python -m benchmarks.wrap [--seconds 5] [--turns 1] [--prompt-bytes 2000] [--pieces 2]
 
-The real SDK asks a provider on loopback that answers at once. Bare and wrapped calls take turns,
-and each figure is a median of their differences. The commit is the time inside `MemoTable.put`,
-and for an async client also the hand-off to the thread that runs it.
+The real SDKs ask a provider on loopback that answers at once. Bare and wrapped calls take turns,
+and each figure is a median of their differences. The commit is the time inside `MemoTable.put`.
+An async client runs it on a thread, and the way there and back is given apart. A sampled call is
+not stored, so nothing is taken off its figure.
 """
 
 import argparse
@@ -15,60 +16,81 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
+import anthropic
 import openai
 
 from benchmarks.upstream import upstream
 from continuum import Session
 from continuum.pipeline.streams import in_thread
-from continuum.wrap import async_transport
+from continuum.wrap import pausing
 
-_numbers = itertools.count()
+CLIENTS = (openai.OpenAI, openai.AsyncOpenAI, anthropic.Anthropic, anthropic.AsyncAnthropic)
+COLUMNS = ("bare", "added to a miss", "commit", "its thread", "added if sampled", "a hit")
 
 
-async def timed(client, messages, stream):
+def text_of(part):
+    """Of a reply or an event, from either SDK."""
+    if choices := getattr(part, "choices", None):
+        return (getattr(choices[0], "delta", None) or choices[0].message).content or ""
+    if content := getattr(part, "content", None):
+        return content[0].text
+    return getattr(getattr(part, "delta", None), "text", "")
+
+
+async def timed(client, messages, stream, temperature=0):
+    create = client.chat.completions.create if hasattr(client, "chat") else client.messages.create
+    options = {"max_tokens": 1000, "extra_body": {"temperature": temperature}}
     began = time.perf_counter()
-    result = client.chat.completions.create(
-        model="echo", messages=messages, temperature=0, stream=stream
-    )
+    result = create(model="echo", messages=messages, stream=stream, **options)
     if inspect.isawaitable(result):
         result = await result
-        chunks = [chunk async for chunk in result] if stream else ()
+        parts = [part async for part in result] if stream else [result]
     else:
-        chunks = list(result) if stream else ()
+        parts = list(result) if stream else [result]
     seconds = time.perf_counter() - began
-    pieces = [chunk.choices[0].delta for chunk in chunks] or [result.choices[0].message]
-    assert "".join(piece.content or "" for piece in pieces) == messages[-1]["content"]
+    assert "".join(map(text_of, parts)) == messages[-1]["content"]
     return seconds * 1000
 
 
-async def measure(session, bare, stream, seconds, prompt_bytes):
-    commits, memo = [], session.memo_table()
+def conversations(options):
+    filler = ("Be brief. " * options.prompt_bytes)[: options.prompt_bytes]
+    roles = itertools.islice(itertools.cycle(("user", "assistant")), options.turns)
+    history = [{"role": role, "content": filler} for role in roles]
+    for number in itertools.count():
+        yield [*history, {"role": "user", "content": f"Question {number}\n" * options.pieces}]
+
+
+async def measure(session, bare, stream, options):
+    commits, hand_offs, memo = [], [], session.memo_table()
 
     def put(entry, put=memo.put):
         began = time.perf_counter()
         put(entry)
         commits.append((time.perf_counter() - began) * 1000)
+        hand_offs.append(0.0)
 
-    async def hand_off(work, cancellation):
+    async def hand_off(work, *arguments):
         def timed_work():
             began = time.perf_counter()
             return work(), time.perf_counter() - began
 
         began, num_commits = time.perf_counter(), len(commits)
-        result, working = await in_thread(timed_work, cancellation)
+        result, working = await in_thread(timed_work, *arguments)
         if len(commits) > num_commits:
-            commits[-1] += (time.perf_counter() - began - working) * 1000
+            hand_offs[-1] = (time.perf_counter() - began - working) * 1000
         return result
 
-    async_transport.in_thread = hand_off
-    memo.put, wrapped, rows = put, session.wrap(bare), []
-    system = {"role": "system", "content": ("Be brief. " * prompt_bytes)[:prompt_bytes]}
-    end = time.monotonic() + seconds
-    while time.monotonic() < end or len(rows) < 20:
-        messages = [system, {"role": "user", "content": f"Question\n{next(_numbers)}\n"}]
-        plain, miss, hit = [await timed(one, messages, stream) for one in (bare, wrapped, wrapped)]
-        rows.append((plain, miss - plain - commits[-1], commits[-1], hit))
+    wrapped, rows, end = session.wrap(bare), [], time.monotonic() + options.seconds
+    with patch.object(pausing, "in_thread", hand_off), patch.object(memo, "put", put):
+        for messages in conversations(options):
+            plain, miss, hit = [await timed(c, messages, stream) for c in (bare, wrapped, wrapped)]
+            again, sampled = [await timed(c, messages, stream, 1) for c in (bare, wrapped)]
+            added = miss - plain - commits[-1] - hand_offs[-1]
+            rows.append((plain, added, commits[-1], hand_offs[-1], sampled - again, hit))
+            if time.monotonic() > end and len(rows) >= 20:
+                break
     if inspect.isawaitable(closing := bare.close()):
         await closing
     assert len(commits) == len(rows) == session.metrics().reasons["memo", "hit"]
@@ -77,23 +99,22 @@ async def measure(session, bare, stream, seconds, prompt_bytes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=10, help="for each row")
-    parser.add_argument("--prompt-bytes", type=int, default=2000)
+    parser.add_argument("--seconds", type=float, default=5, help="for each row")
+    parser.add_argument("--turns", type=int, default=1, help="messages before the question")
+    parser.add_argument("--prompt-bytes", type=int, default=2000, help="in each of them")
+    parser.add_argument("--pieces", type=int, default=2, help="text events in a streamed reply")
     options = parser.parse_args()
-    print("| client | call | bare, ms | added to a miss, ms | commit, ms | a hit, ms |")
-    print("|---|---|---|---|---|---|")
+    print(f"| client | call | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 2)}|")
     with upstream() as url:
-        for kind, stream in itertools.product((openai.OpenAI, openai.AsyncOpenAI), (False, True)):
+        for kind, stream in itertools.product(CLIENTS, (False, True)):
             with (
                 tempfile.TemporaryDirectory() as folder,
                 Session.open(Path(folder) / "a.db") as session,
             ):
                 bare = kind(base_url=url, api_key="any")
-                figures = asyncio.run(
-                    measure(session, bare, stream, options.seconds, options.prompt_bytes)
-                )
+                figures = asyncio.run(measure(session, bare, stream, options))
             cells = " | ".join(f"{figure:.2f}" for figure in figures)
-            print(f"| {kind.__name__} | {'streamed' if stream else 'plain'} | {cells} |")
+            print(f"| `{kind.__name__}` | {'streamed' if stream else 'plain'} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from continuum.pipeline.graph_host import GraphHost
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import Step, Steps, finish
 from continuum.pipeline.streams import AsyncStream, Stream, in_thread
+from continuum.pipeline.waits import MAY_WAIT, may_wait_from_start
 from continuum.registry import BackendRegistry
 from continuum.sizes import parse_size
 from continuum.wrap.blocks import StepBlock, Surroundings, surroundings
@@ -227,6 +228,8 @@ class Session(SessionControls):
     def _steps(self, call: Call, cancellation: Cancellation, streams: bool) -> Steps:
         """A single call is a run of one node."""
         runtime, started_at = self._runtime, time.time()
+        if call.warns_of_waits and may_wait_from_start(runtime, call):
+            yield MAY_WAIT
         try:
             reply = yield from Step(runtime, call, cancellation).run(streams)
         except Exception as error:

@@ -48,12 +48,14 @@ class Call:
     """One that is not in the registry, as for a wrapped client's call."""
     records: Collection[list[ReuseStepRecord]] = ()
     """Those of the `step` blocks around it."""
+    warns_of_waits: bool = False
+    """See `Foreign`."""
 
     def request(self, draw: str | None = None) -> Request:
-        from continuum.validation import validate
-
         body = orjson.loads(self.body)
         if self.backend is None:  # else it is in a provider's own shape, and theirs to judge
+            from continuum.validation import validate
+
             validate(body)
         prompt = body.get("prompt")
         as_messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else []
@@ -70,6 +72,8 @@ class Foreign(NamedTuple):
     options: Mapping[str, Any]
     """All go into the key, also those with the name of one of ours."""
     backend: Backend
+    warns_of_waits: bool = False
+    """The step is to yield `MAY_WAIT` before it could block. Its backend must never block."""
 
 
 def make_call(kind: str, content: object, options: Mapping[str, Any], namespace: str) -> Call:
@@ -107,7 +111,7 @@ def make_foreign_call(foreign: Foreign, options: Mapping[str, Any], namespace: s
     ours = {n: v for n, v in options.items() if n in _RULES and v is not None}
     theirs = {name: value for name, value in foreign.options.items() if value is not None}
     call = _assemble(foreign.model, foreign.kind, foreign.content, theirs, ours, namespace)
-    call.backend = foreign.backend
+    call.backend, call.warns_of_waits = foreign.backend, foreign.warns_of_waits
     return call
 
 

@@ -61,7 +61,7 @@ class ModelDirectory:
             backend, name = (
                 (given, model.partition(":")[2]) if given else self.backends.resolve(model)
             )
-            identity = model.removesuffix(name) + backend.identify(name, self, offline)
+            identity = self._identify(model, backend, name, offline)
         except ContinuumError as error:
             if not offline:
                 raise
@@ -71,6 +71,14 @@ class ModelDirectory:
         if self._current.get(model) != identity:
             self._file(model, identity)
         return backend, identity
+
+    def is_filed(self, model: str, backend: Backend) -> bool:
+        """Whether resolving this model, on a backend of its own, leaves the store alone."""
+        identity = self._identify(model, backend, model.partition(":")[2], True)
+        return self._current.get(model) == identity
+
+    def _identify(self, model: str, backend: Backend, name: str, offline: bool) -> str:
+        return model.removesuffix(name) + backend.identify(name, self, offline)
 
     def _file(self, model: str, identity: str) -> None:
         known = self.identities(model)

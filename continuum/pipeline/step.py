@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from continuum.calls import Delta, Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
@@ -16,6 +16,7 @@ from continuum.pipeline.call import Call
 from continuum.pipeline.lookups import cache_miss, state_lookups
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.similar import Similar
+from continuum.pipeline.waits import MAY_WAIT
 from continuum.policy import ReusePolicy, ReusePolicyKind
 from continuum.protocols import Backend, Context, Finished, Probe
 from continuum.stored import LoggedStep, StoredReply, reply_key
@@ -112,34 +113,41 @@ class Step:
             request = self._call.request(self._draw)
             if (reply := self._from_semantic(request)) is None:
                 if self._backend is None or self._mode == "only":
+                    yield from self._warn_of_wait()
                     raise cache_miss(
                         self._call, self._context.identity, self._lookups.values(), self._memo
                     )
-                with self._turn() as claim:
+                runtime, claim = self._runtime, None
+                runtime.active[self] = self._context.cancellation
+                try:
+                    claim = yield from self._await_turn()
+                    runtime.catch_up()
                     # Whoever had the turn before may have stored the reply.
                     if (reply := self._from_memo()) is None:
                         return (
                             yield from self._from_backend(self._backend, request, streams, claim)
                         )
+                finally:
+                    runtime.active.pop(self, None)
+                    if claim:
+                        runtime.in_flight.release(claim)
         if streams:
             reuse = (reply.step.tier, reply.step.tokens_saved)
             yield from (replace(delta, reuse=reuse) for delta in reply.deltas())
         return reply
 
-    @contextmanager
-    def _turn(self) -> Iterator[Claim | None]:
+    def _await_turn(self) -> Generator[Delta, None, Claim | None]:
         """Waits until no identical call is in flight."""
-        runtime, cancellation, claim = self._runtime, self._context.cancellation, None
-        runtime.active[self] = cancellation
-        try:
-            if self._reads and self._memo is not None:
-                claim = runtime.in_flight.claim(self._key, cancellation, self._on_dispatch)
-            runtime.catch_up()
-            yield claim
-        finally:
-            runtime.active.pop(self, None)
-            if claim:
-                runtime.in_flight.release(claim)
+        if not self._reads or self._memo is None:
+            return None
+        in_flight = self._runtime.in_flight
+        if claim := in_flight.try_claim(self._key):
+            return claim
+        yield from self._warn_of_wait()
+        return in_flight.claim(self._key, self._context.cancellation, self._on_dispatch)
+
+    def _warn_of_wait(self) -> tuple[Delta, ...]:
+        return (MAY_WAIT,) if self._call.warns_of_waits else ()
 
     def _from_memo(self) -> Reply | None:
         if self._memo is None or not self._reads:
@@ -216,6 +224,8 @@ class Step:
                 yield from _paused(claim, delta)
         objection = self._call.accept and self._objection(Reply.from_json(payload))
         if self._writes and not objection:
+            if self._memo is not None and self._memo.store:
+                yield from self._warn_of_wait()
             self._publish(request, reply, payload, finished.prompt_ids, seconds)
         self._new_record(reply, finished.state, finished)
         self._file(reply)

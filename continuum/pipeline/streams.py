@@ -19,16 +19,16 @@ MAX_THREADS = 512
 
 
 @cache
-def _threads() -> ThreadPoolExecutor:
+def _threads(pool: str) -> ThreadPoolExecutor:
     """Not the loop's own pool: its few threads would limit how many calls can be batched."""
-    return ThreadPoolExecutor(MAX_THREADS, "continuum-async")
+    return ThreadPoolExecutor(MAX_THREADS, f"continuum-{pool}")
 
 
 os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
-def _submit(function: Callable[[], T]) -> Future[T]:
-    return _threads().submit(contextvars.copy_context().run, function)
+def _submit(function: Callable[[], T], pool: str = "async") -> Future[T]:
+    return _threads(pool).submit(contextvars.copy_context().run, function)
 
 
 async def _wait(future: Future[T], cancellation: Cancellation) -> T:
@@ -41,9 +41,11 @@ async def _wait(future: Future[T], cancellation: Cancellation) -> T:
         raise
 
 
-async def in_thread(function: Callable[[], T], cancellation: Cancellation) -> T:
+async def in_thread(
+    function: Callable[[], T], cancellation: Cancellation, pool: str = "async"
+) -> T:
     """Runs blocking work off the event loop. Cancelling the task requests `cancellation`."""
-    return await _wait(_submit(function), cancellation)
+    return await _wait(_submit(function, pool), cancellation)
 
 
 class Stream:

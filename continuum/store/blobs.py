@@ -61,7 +61,7 @@ class FolderBlobs:
         return cls(database.with_name(database.name + ".tensors"))
 
     def lock(self, name: str, *, shared: bool = False) -> FileLock:
-        return FileLock(f"{self.folder}/{name}.lock", shared=shared)
+        return FileLock(self.folder / f"{name}.lock", shared=shared)
 
     def writing(self, name: str = "") -> FileLock:
         return self.lock("write", shared=True)
@@ -108,9 +108,6 @@ class FolderBlobs:
         """Removes what dead processes left. Unless told to wait, it gives way to a live writer."""
         if not self.folder.is_dir():
             return
-        for path in self.folder.glob("call-*.lock"):
-            if (abandoned := FileLock(path)).try_acquire():
-                abandoned.release()
         if (lock := self.lock("write")).acquire(wait=wait):
             try:
                 for path in self.orphans(live_names()):

@@ -18,6 +18,12 @@ class Database(Protocol):
     readonly: bool
     rides_outages: bool
     """Whether its users go on without it while it is away, or get the error."""
+    finds_at_once: bool
+    """Whether `finder` and a try at a `lock` wait for no network, writer or long query."""
+
+    @property
+    def finder(self) -> Channel:
+        """For lookups by key."""
 
     @property
     def reader(self) -> Channel: ...

@@ -13,7 +13,7 @@ from continuum.errors import StoreError, warn
 from continuum.store import budget, opening, schema
 from continuum.store.blobs import Blobs, FolderBlobs, MemoryBlobs
 from continuum.store.connections import FAILURES, SqliteChannel
-from continuum.store.locks import Lock, NoLock
+from continuum.store.locks import ByteLock, Lock, LockFile, NoLock
 from continuum.store.notices import Stamp, map_stamp
 
 
@@ -33,8 +33,10 @@ class LocalDatabase:
         self.path, self.name, self.readonly = path, str(path or "memory"), readonly
         self._folder = FolderBlobs.beside(path) if path and not blobs else None
         self.blobs = blobs or self._folder or MemoryBlobs()
+        self._lock_file: LockFile | None = None
+        self.finds_at_once = False
         if readonly:
-            self.reader = self.writer = SqliteChannel(path, readonly=True)
+            self.finder = self.reader = self.writer = SqliteChannel(path, readonly=True)
         elif path:
             # The rest of the log's room is for the commit that passes this mark.
             full_log = budget.log_bytes(disk_bytes) // 4
@@ -45,9 +47,12 @@ class LocalDatabase:
                 f"journal_size_limit={full_log}",
             ]
             self.writer = SqliteChannel(path, pragmas=pragmas)
-            self.reader = SqliteChannel(path)
+            self.finder, self.reader = SqliteChannel(path), SqliteChannel(path)
+            # In any other mode, as a copy made with VACUUM INTO has, a reader waits for writers.
+            with suppress(*FAILURES), self.finder.driver() as driver:
+                self.finds_at_once = driver.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
         else:
-            self.reader = self.writer = SqliteChannel(None)
+            self.finder = self.reader = self.writer = SqliteChannel(None)
             opening.initialise(self.writer)
         self.stamp: Stamp = (
             map_stamp(self._folder.folder, readonly) if self._folder else Stamp(bytearray(8))
@@ -65,7 +70,10 @@ class LocalDatabase:
         return cls(path, disk_bytes, readonly=readonly)
 
     def lock(self, name: str) -> Lock:
-        return self._folder.lock(name) if self._folder else NoLock()
+        if self._folder is None:
+            return NoLock()
+        file = self._lock_file = self._lock_file or LockFile.at(self._folder.folder / "calls.lock")
+        return ByteLock(file, name)
 
     def _live_names(self) -> set[str]:
         with self.reader.reading() as connection:  # a failure must not look like no rows
@@ -93,5 +101,6 @@ class LocalDatabase:
         return total
 
     def close(self) -> None:
-        self.reader.close()
-        self.writer.close()
+        self._lock_file = None
+        for channel in (self.finder, self.reader, self.writer):
+            channel.close()

@@ -99,6 +99,9 @@ class Notices(ForkSafe):
         query = select(notices.c.id).where(notices.c.id > self._last_heard, notices.c.kind != "key")
         return connection.scalar(query.limit(1)) is not None
 
+    def may_have_news(self) -> bool:
+        return self._stamp is None or self._stamp[:] != self._seen_stamp
+
     def deliver(self) -> None:
         """Passes new notices on to the listeners."""
         stamp = None if self._stamp is None else self._stamp[:]

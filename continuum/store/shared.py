@@ -45,6 +45,7 @@ class SharedDatabase:
         self.outage = Outage(f"the store {self.name}", "calls go on uncached", probe)
         self.reader = PostgresChannel(server, self.outage, seconds, readonly=True)
         self.writer = PostgresChannel(server, self.outage, seconds, readonly=readonly)
+        self.finder, self.finds_at_once = self.reader, False
         self.blobs = SharedBlobs(self.lock, seconds, rides_outages)
         self.stamp = Stamp(None, LEASE_SECONDS)
         self._sweeper = Worker("continuum-sweeper", 2)

@@ -64,7 +64,7 @@ class Store:
         self._unchecked_bytes = 0
         self._next_collection = time.monotonic() + COLLECT_SECONDS
         self._uses: deque[bytes] = deque(maxlen=0 if self.readonly else 100_000)
-        self.notices = Notices(self._reader, database.stamp)
+        self.notices = Notices(database.finder, database.stamp)
 
     @classmethod
     def open(
@@ -112,9 +112,9 @@ class Store:
             return []
 
     def fetch(self, statement: Statement, **values: Any) -> list[Any]:
-        """Like `ask`, as plain tuples."""
+        """Like `ask`, for a lookup by key, as plain tuples."""
         try:
-            return self._reader.fetch(statement, values)
+            return self.database.finder.fetch(statement, values)
         except Away:
             raise
         except FAILURES:

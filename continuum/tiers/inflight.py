@@ -37,9 +37,16 @@ class CallsInFlight(ForkSafe):
         self._database = database
         self._claims: dict[bytes, Claim] = {}
 
+    def try_claim(self, key: bytes) -> Claim | None:
+        """None if it is another's turn. Else as `claim`."""
+        claim = Claim(key)
+        if self._claims.setdefault(key, claim) is not claim:
+            return None
+        return claim if self._exclude_processes(claim, lambda: False) else None
+
     def claim(self, key: bytes, cancellation: Cancellation, on_wait: Callable[[], object]) -> Claim:
         """Waits for its turn. Look the reply up again afterwards, and `release` in any case."""
-        claim, database = Claim(key), self._database
+        claim, database, pause = Claim(key), self._database, FIRST_POLL_SECONDS
         while (holder := self._claims.setdefault(key, claim)) is not claim:
             if database and database.is_away:  # there will be no stored reply to wait for
                 return claim
@@ -48,20 +55,33 @@ class CallsInFlight(ForkSafe):
             holder.released.wait(POLL_SECONDS)
             if (paused_at := holder.paused_at) and time.monotonic() - paused_at > STALLED_SECONDS:
                 self.release(holder)
+
+        def tries_again() -> bool:
+            nonlocal pause
+            on_wait()
+            cancellation.check()
+            time.sleep(pause := min(1.5 * pause, POLL_SECONDS))
+            return True
+
+        self._exclude_processes(claim, tries_again)
+        return claim
+
+    def _exclude_processes(self, claim: Claim, tries_again: Callable[[], bool]) -> bool:
+        """If it gives up or raises, the claim is released."""
         try:
-            if database:
-                lock, pause = database.lock(f"call-{key.hex()}"), FIRST_POLL_SECONDS
+            if self._database:
+                lock = self._database.lock(f"call-{claim.key.hex()}")
                 while not lock.try_acquire():
-                    on_wait()
-                    cancellation.check()
-                    time.sleep(pause := min(1.5 * pause, POLL_SECONDS))
+                    if not tries_again():
+                        self.release(claim)
+                        return False
                 claim.shared_lock = lock
         except (OSError, StoreError):
             pass  # with no lock to be had, other processes may repeat the call
         except BaseException:
             self.release(claim)
             raise
-        return claim
+        return True
 
     def release(self, claim: Claim) -> None:
         with self.lock:

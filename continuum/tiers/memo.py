@@ -16,6 +16,7 @@ from continuum.stored import ENTRY_OVERHEAD_BYTES, StoredReply
 
 if TYPE_CHECKING:
     from continuum.store.replies import ReplyRows
+    from continuum.store.store import Store
 
 _NUM_DEPARTURES = 4096
 
@@ -37,6 +38,10 @@ class MemoTable(ForkSafe):
         self._rows, self._num_changes = rows, 0
         self._entries: OrderedDict[bytes, StoredReply] = OrderedDict()
         self._departed: OrderedDict[bytes, None] = OrderedDict()
+
+    @property
+    def store(self) -> Store | None:
+        return self._rows.store if self._rows is not None else None
 
     def get(self, key: bytes) -> StoredReply | Reason:
         """The entry, expired or not, or why there is none."""

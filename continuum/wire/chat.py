@@ -15,22 +15,24 @@ from continuum.wire.dialect import Dialect, Json, StreamError, event, names_a_fi
 DONE = "[DONE]"
 _LABELS = frozenset({"role", "id", "type", "name", "format"})
 """Some servers repeat these in every chunk, where other strings come piece by piece."""
+_JOINED = ("text", "logprobs")
+"""Of a choice's own fields, those that come piece by piece."""
 _FAILURES = ("error", "abort")
 
 
 def _merge(whole: Json, piece: Json) -> None:
     for name, value in piece.items():
         held = whole.get(name)
-        if isinstance(value, list):
+        if isinstance(value, str) and held is not None:
+            if name not in _LABELS or not held or (name == "name" and value != held):
+                whole[name] = held + value
+        elif isinstance(value, list):
             whole[name] = held if isinstance(held, list) else []
             _merge_items(whole[name], value)
         elif held is None:
             whole[name] = copy.deepcopy(value) if isinstance(value, dict) else value
         elif isinstance(value, dict):
             _merge(held, value)
-        elif isinstance(value, str):
-            if name not in _LABELS or not held or (name == "name" and value != held):
-                whole[name] = held + value
         elif value is not None:
             whole[name] = value
 
@@ -61,33 +63,52 @@ def _reasoning(message: Json) -> str:
 
 
 class ChunkAssembler:
+    """A chunk comes for each token, and all but its delta mostly repeats the one before."""
+
     def __init__(self) -> None:
         self.response: Json = {"choices": []}
         self.has_ended = False
         self._choices: dict[int, Json] = {}
+        self._last_chunk: Json | None = None
+        self._last_piece: Json | None = None
 
     def push(self, data: str) -> Delta:
+        said = self.add(data)
+        calls = tuple(said.get("tool_calls") or ())
+        return Delta(_text(said.get("content")), _reasoning(said), calls)
+
+    def add(self, data: str) -> Json:
+        """Returns the first choice's delta."""
+        first: Json = {}
         if data.startswith(DONE):
             self._end()
-            return Delta()
-        chunk, delta = orjson.loads(data), Delta()
+            return first
+        chunk = orjson.loads(data)
         if chunk.get("error"):
             raise StreamError(chunk)
         for piece in chunk.pop("choices", None) or ():
             index = piece.get("index") or 0
-            choice = self._choices.setdefault(index, {"index": index})
-            is_chat = "delta" in piece or "text" not in piece  # some servers send both
-            said = piece.pop("delta", None) or {}
-            text = _text(said.get("content") if is_chat else piece["text"])
-            _merge(choice, {"message": {"role": "assistant", **said}} if is_chat else {})
-            _merge(choice, {name: piece.pop(name) for name in ("text", "logprobs") & piece.keys()})
-            _update(choice, piece)
+            choice = self._choices.get(index) or self._choices.setdefault(index, {"index": index})
+            if "delta" in piece or "text" not in piece:  # some servers send both
+                said = piece.pop("delta", None) or {}
+                if (message := choice.get("message")) and message["role"]:
+                    _merge(message, said)
+                else:
+                    _merge(choice, {"message": {"role": "assistant", **said}})
+            else:
+                said = {"content": piece["text"]}
+            if "text" in piece or piece.get("logprobs") is not None:
+                _merge(choice, {name: piece.pop(name) for name in _JOINED if name in piece})
+            if piece != self._last_piece:
+                self._last_piece = piece
+                _update(choice, piece)
             if index == 0:
-                calls = tuple(said.get("tool_calls") or ())
-                delta = Delta(text, _reasoning(said), calls)
+                first = said
         chunk.pop("obfuscation", None)
-        _update(self.response, chunk)
-        return delta
+        if chunk != self._last_chunk:
+            self._last_chunk = chunk
+            _update(self.response, chunk)
+        return first
 
     def _end(self) -> None:
         self.has_ended = True

@@ -21,6 +21,10 @@ _CLIENT_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_")
 _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
 THINKING = ("thinking", "redacted_thinking")
 
+_Said = tuple[str, str, tuple[Json, ...]]
+"""Text, reasoning and tool calls. A `Delta` takes as long to make as an event takes to add."""
+_NOTHING: _Said = ("", "", ())
+
 
 class MessageAssembler:
     def __init__(self) -> None:
@@ -30,16 +34,19 @@ class MessageAssembler:
         self._call_numbers: dict[int, int] = {}
 
     def push(self, data: str) -> Delta:
+        return Delta(*self.add(data))
+
+    def add(self, data: str) -> _Said:
         news = orjson.loads(data)
         match news["type"]:
+            case "content_block_delta":
+                return self._extend(news["index"], news["delta"])
             case "error":
                 raise StreamError(news)
             case "message_start":
                 self.response = news["message"]
             case "content_block_start":
                 return self._start(news["index"], news["content_block"])
-            case "content_block_delta":
-                return self._extend(news["index"], news["delta"])
             case "content_block_stop":
                 return self._stop(news["index"])
             case "message_delta":
@@ -49,16 +56,16 @@ class MessageAssembler:
                 self.response.update(news.pop("delta"), **news)
             case "message_stop":
                 self.has_ended = True
-        return Delta()
+        return _NOTHING
 
-    def _start(self, index: int, block: Json) -> Delta:
+    def _start(self, index: int, block: Json) -> _Said:
         self.response["content"].append(block)
         if block["type"] != "tool_use":
-            return Delta(block.get("text") or "", block.get("thinking") or "")
+            return block.get("text") or "", block.get("thinking") or "", ()
         number = self._call_numbers[index] = len(self._call_numbers)
-        return Delta(tool_calls=({"index": number, **tool_call(block["id"], block["name"], "")},))
+        return "", "", ({"index": number, **tool_call(block["id"], block["name"], "")},)
 
-    def _extend(self, index: int, piece: Json) -> Delta:
+    def _extend(self, index: int, piece: Json) -> _Said:
         block = self.response["content"][index]
         match piece.pop("type"):
             case "input_json_delta":
@@ -70,20 +77,20 @@ class MessageAssembler:
             case "text_delta" | "thinking_delta":
                 for name, text in piece.items():
                     block[name] = (block.get(name) or "") + text if isinstance(text, str) else text
-                return Delta(piece.get("text", ""), piece.get("thinking", ""))
+                return piece.get("text", ""), piece.get("thinking", ""), ()
             case other:
                 raise ValueError(f"a delta of the unknown type {other!r}")
-        return Delta()
+        return _NOTHING
 
-    def _stop(self, index: int) -> Delta:
+    def _stop(self, index: int) -> _Said:
         block = self.response["content"][index]
         if text := self._inputs.pop(index, ""):
             block["input"] = orjson.loads(text)
         if index not in self._call_numbers:
-            return Delta()
+            return _NOTHING
         # Whole, so that the deltas add up to the reply's arguments, spacing included.
         call = {"index": self._call_numbers[index], "function": {"arguments": _arguments(block)}}
-        return Delta(tool_calls=(call,))
+        return "", "", (call,)
 
 
 def _arguments(block: Json) -> str:

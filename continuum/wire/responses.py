@@ -36,6 +36,10 @@ class ResponseAssembler:
         self._items: list[Json] = []
 
     def push(self, data: str) -> Delta:
+        self.add(data)
+        return Delta()
+
+    def add(self, data: str) -> None:
         news = orjson.loads(data)
         match news["type"]:
             case "error" | "response.failed":
@@ -45,7 +49,6 @@ class ResponseAssembler:
             case "response.completed" | "response.incomplete":
                 self.response, self.has_ended = news["response"], True
                 self.response["output"] = self.response.get("output") or self._items
-        return Delta()
 
 
 def reply_of(response: Json) -> Reply:

@@ -73,6 +73,8 @@ def dialect_of(request: httpx2.Request, dialects: Sequence[Dialect]) -> Dialect 
 
 
 class Exchange(Backend):
+    warns_of_waits = False
+
     def __init__(self, request: httpx2.Request, dialect: Dialect, body: Json, host: Host) -> None:
         self.request, self._dialect, self._body, self._host = request, dialect, body, host
         self.streams = body.get("stream") is True
@@ -132,7 +134,8 @@ class Exchange(Backend):
         kind = "prompt" if dialect.prompt_field == "prompt" else "messages"
         if kind == "messages" and isinstance(content, str):
             options["<http>"]["text"], content = True, [{"role": "user", "content": content}]
-        return Foreign(f"{dialect.provider}:{model}", kind, content, options, self)
+        model = f"{dialect.provider}:{model}"
+        return Foreign(model, kind, content, options, self, self.warns_of_waits)
 
     def identify(self, model: str, facts: Facts, offline: bool) -> str:
         url = self.request.url
@@ -195,12 +198,13 @@ class Tap:
 
     def feed(self, chunk: bytes) -> bytes:
         """What may be passed on now. An empty chunk is the end."""
-        passed = []
+        passed, assembler = [], self.assembler
         for raw, data in self._splitter.feed(chunk):
             try:
-                if self._is_sound and data and not self.assembler.has_ended:
-                    self.assembler.push(data.decode())
-                    raw = b"" if self._hides_usage and _is_usage_alone(data) else raw
+                if data and self._is_sound and not assembler.has_ended:
+                    assembler.add(text := data.decode())
+                    if self._hides_usage and '"prompt_tokens"' in text and _is_usage_alone(text):
+                        continue
             except (StreamError, *MALFORMED):
                 self._is_sound = False
             passed.append(raw)
@@ -208,6 +212,10 @@ class Tap:
             self.tail += b"".join(passed)
             return b""
         return b"".join(passed)
+
+    def take_tail(self) -> bytes:
+        tail, self.tail = self.tail, b""
+        return tail
 
 
 def refuses_usage(response: httpx2.Response) -> bool:
@@ -226,9 +234,7 @@ def passed_on(
     return httpx2.Response(upstream.status_code, headers=_unframed(upstream) + ours, stream=stream)
 
 
-def _is_usage_alone(data: bytes) -> bool:
-    if b'"prompt_tokens"' not in data:
-        return False
+def _is_usage_alone(data: str) -> bool:
     chunk = orjson.loads(data)
     return bool(chunk.get("usage")) and not chunk.get("choices")
 

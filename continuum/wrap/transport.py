@@ -90,7 +90,7 @@ class _Body(httpx2.SyncByteStream):
         with self._stream, self._exchange.errors():
             for delta in self._stream:
                 yield delta.raw
-        yield self._tap.tail
+        yield self._tap.take_tail()
 
     def close(self) -> None:
         self._stream.close()

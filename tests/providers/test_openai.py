@@ -77,6 +77,25 @@ def test_labels_that_a_server_repeats_are_not_joined():
     assert reply.raw["choices"][0]["message"]["role"] == "assistant"
 
 
+def test_chunks_that_repeat_are_all_added_and_a_late_change_is_kept():
+    assembler, token = ChunkAssembler(), {"token": "ha", "logprob": -1.0}
+    for index, tier in [(0, "a"), (0, "a"), (1, "a"), (1, "b"), (0, "b"), (0, "a")]:
+        choice = {"index": index, "delta": {"content": "ha"}, "logprobs": {"content": [token]}}
+        chunk = {"service_tier": tier, "choices": [choice | {"finish_reason": "length"}]}
+        assert assembler.push(json.dumps(chunk)).text == ("" if index else "ha")
+    assembler.push("[DONE]")
+    assert assembler.response["service_tier"] == "a"
+    assert assembler.response["choices"] == [
+        {
+            "index": index,
+            "message": {"role": "assistant", "content": "ha" * count},
+            "logprobs": {"content": [token] * count},
+            "finish_reason": "length",
+        }
+        for index, count in enumerate((4, 2))
+    ]
+
+
 def test_a_chat_chunk_that_also_has_a_text_field_makes_a_message():
     assembler = ChunkAssembler()
     choice = {"index": 0, "text": "hi", "delta": {"content": "hi"}, "finish_reason": "stop"}
