@@ -25,7 +25,7 @@ def chat(request, text):
     chunks += [{"choices": [], "usage": USAGE}] * ("stream_options" in request)
     head["object"] = "chat.completion.chunk"
     events = [*(orjson.dumps(head | chunk) for chunk in chunks), b"[DONE]"]
-    return b"".join(b"data: %s\n\n" % event for event in events)
+    return [b"data: %s\n\n" % event for event in events]
 
 
 def messages(request, text):
@@ -42,10 +42,7 @@ def messages(request, text):
         {"type": "message_delta", "delta": stop, "usage": usage},
         {"type": "message_stop"},
     ]
-    return b"".join(
-        b"event: %s\ndata: %s\n\n" % (event["type"].encode(), orjson.dumps(event))
-        for event in events
-    )
+    return [b"event: %s\ndata: %s\n\n" % (e["type"].encode(), orjson.dumps(e)) for e in events]
 
 
 async def app(scope, receive, send):
@@ -57,10 +54,14 @@ async def app(scope, receive, send):
         return
     request, answer = orjson.loads(content), messages if "/messages" in scope["path"] else chat
     body = answer(request, request["messages"][-1]["content"])
-    kind = b"text/event-stream" if request.get("stream") else b"application/json"
-    headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body))]
+    if request.get("stream"):  # each event in a chunk of its own, as providers send them
+        headers, chunks = [(b"content-type", b"text/event-stream")], body
+    else:
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        chunks = [body]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+    for number, chunk in enumerate(chunks, 1):
+        await send({"type": "http.response.body", "body": chunk, "more_body": number < len(chunks)})
 
 
 @contextmanager

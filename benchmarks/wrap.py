@@ -62,7 +62,7 @@ def conversations(options):
         yield [*history, {"role": "user", "content": f"Question {number}\n" * options.pieces}]
 
 
-async def measure(session, bare, stream, options):
+async def measure(session, bare, wrapped, stream, options):
     commits, hand_offs, memo = [], [], session.memo_table()
 
     def put(entry, put=memo.put):
@@ -82,7 +82,7 @@ async def measure(session, bare, stream, options):
             hand_offs[-1] = (time.perf_counter() - began - working) * 1000
         return result
 
-    wrapped, rows, end = session.wrap(bare), [], time.monotonic() + options.seconds
+    rows, end = [], time.monotonic() + options.seconds
     with patch.object(pausing, "in_thread", hand_off), patch.object(memo, "put", put):
         for messages in conversations(options):
             plain, miss, hit = [await timed(c, messages, stream) for c in (bare, wrapped, wrapped)]
@@ -91,8 +91,9 @@ async def measure(session, bare, stream, options):
             rows.append((plain, added, commits[-1], hand_offs[-1], sampled - again, hit))
             if time.monotonic() > end and len(rows) >= 20:
                 break
-    if inspect.isawaitable(closing := bare.close()):
-        await closing
+    for client in (bare, wrapped):
+        if inspect.isawaitable(closing := client.close()):
+            await closing
     assert len(commits) == len(rows) == session.metrics().reasons["memo", "hit"]
     return [median(column) for column in zip(*rows, strict=True)]
 
@@ -111,8 +112,9 @@ def main():
                 tempfile.TemporaryDirectory() as folder,
                 Session.open(Path(folder) / "a.db") as session,
             ):
-                bare = kind(base_url=url, api_key="any")
-                figures = asyncio.run(measure(session, bare, stream, options))
+                # Apart, or a connection that one drops would be made again at the other's cost.
+                bare, other = (kind(base_url=url, api_key="any") for _ in range(2))
+                figures = asyncio.run(measure(session, bare, session.wrap(other), stream, options))
             cells = " | ".join(f"{figure:.2f}" for figure in figures)
             print(f"| `{kind.__name__}` | {'streamed' if stream else 'plain'} | {cells} |")
 

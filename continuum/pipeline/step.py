@@ -158,9 +158,9 @@ class Step:
             self._memo.count_use(self._key)
             self._lookups, self._outcome = {Tier.MEMO: _MEMO_HIT}, None
             return self._served(found, Tier.MEMO, found.prompt_ids)
-        if miss is Reason.FIRST_SEEN:
-            former = map(self._make_key, self._runtime.models.former(self._call.model))
-            if any(isinstance(self._memo.get(key), StoredReply) for key in former):
+        if miss is Reason.FIRST_SEEN and (former := self._runtime.models.former(self._call.model)):
+            keys = map(self._make_key, former)
+            if any(isinstance(self._memo.get(key), StoredReply) for key in keys):
                 miss = Reason.MODEL_CHANGED
         self._lookups[Tier.MEMO] = TierLookup(Tier.MEMO, miss or Reason.FIRST_SEEN)
         return None

@@ -222,5 +222,6 @@ CHAT = Dialect(
     replay,
     _rests_on_state,
     usage_is_optional=True,
+    signs_of_end=(DONE.encode(),),
 )
 COMPLETIONS = replace(CHAT, route="/completions", prompt_field="prompt")

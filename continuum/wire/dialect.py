@@ -58,6 +58,8 @@ class Dialect:
     """Whether the answer to a request depends on something that the provider keeps or fetches."""
     usage_is_optional: bool = False
     """Its streams count tokens only when asked to."""
+    signs_of_end: tuple[bytes, ...] = (b"",)
+    """A stream's last event contains one of these, as others may."""
 
 
 def event(data: Json | str, name: str = "") -> bytes:
@@ -71,6 +73,11 @@ class EventSplitter:
 
     def __init__(self) -> None:
         self._held = bytearray()
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it holds no part of an event."""
+        return not self._held
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
         """The bytes and the data of each event that this completes. An empty chunk is the end."""

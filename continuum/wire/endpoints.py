@@ -21,20 +21,20 @@ _IRRELEVANT = re.compile(f"{_CREDENTIAL}|{_TRACING}|{_CARRIAGE}", re.IGNORECASE)
 
 
 @lru_cache(maxsize=1024)
-def _matters(name: str) -> bool:
+def matters(name: str) -> bool:
     return not _IRRELEVANT.search(name)
 
 
 def keyed_fields(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Headers that may matter, each as a digest: an unknown one could still be a secret."""
-    return {name.lower(): digest(value).hex()[:32] for name, value in fields if _matters(name)}
+    return {name.lower(): digest(value).hex()[:32] for name, value in fields if matters(name)}
 
 
 @lru_cache(maxsize=256)
 def endpoint_identity(base_url: str, model: str) -> str:
     url = urlsplit(base_url)
     place = f"{url.scheme}://{url.netloc.rpartition('@')[2].lower()}{url.path.rstrip('/')}"
-    query = sorted((name, value) for name, value in parse_qsl(url.query) if _matters(name))
+    query = sorted((name, value) for name, value in parse_qsl(url.query) if matters(name))
     return digest("endpoint", place, ascii(query), model).hex()
 
 

@@ -167,5 +167,12 @@ def _rests_on_state(request: Json) -> bool:
 
 
 MESSAGES = Dialect(
-    "anthropic", "/v1/messages", "messages", MessageAssembler, reply_of, replay, _rests_on_state
+    "anthropic",
+    "/v1/messages",
+    "messages",
+    MessageAssembler,
+    reply_of,
+    replay,
+    _rests_on_state,
+    signs_of_end=(b"message_stop",),
 )

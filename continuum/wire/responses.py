@@ -137,5 +137,12 @@ def _rests_on_state(request: Json) -> bool:
 
 
 RESPONSES = Dialect(
-    "openai", "/responses", "input", ResponseAssembler, reply_of, replay, _rests_on_state
+    "openai",
+    "/responses",
+    "input",
+    ResponseAssembler,
+    reply_of,
+    replay,
+    _rests_on_state,
+    signs_of_end=(b"response.completed", b"response.incomplete"),
 )

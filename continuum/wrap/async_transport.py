@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 
 import httpx2
@@ -13,12 +13,13 @@ from continuum.wrap.exchange import (
     DIALECTS,
     Exchange,
     Host,
-    Tap,
     dialect_of,
+    needs_no_decoder,
     passed_on,
     refuses_usage,
 )
 from continuum.wrap.pausing import PausingExchange, PausingStep
+from continuum.wrap.tap import Tap
 
 
 class AsyncTransport(httpx2.AsyncBaseTransport):
@@ -53,9 +54,11 @@ class _Miss(httpx2.AsyncByteStream):
         self._exchange, self._step, self._inner = exchange, step, inner
         self._upstream: httpx2.Response | None = None
         self._tap: Tap | None = None
+        self._has_begun = False
 
     async def respond(self) -> httpx2.Response:
-        upstream = await self._step.wait_for(self._ask())
+        async with self._step:
+            upstream = await self._ask()
         if self._tap:
             return passed_on(upstream, self, None)
         return passed_on(upstream, None, await self._step.finish(upstream))
@@ -76,13 +79,26 @@ class _Miss(httpx2.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         upstream, tap, step = self._upstream, self._tap, self._step
         assert upstream is not None and tap
-        if upstream.is_stream_consumed:  # an SDK starts over after the last event, to drain it
+        if self._has_begun:  # an SDK starts over after the last event, to drain the stream
             return
-        chunks = upstream.aiter_bytes()
+        self._has_begun = True
+        assert isinstance(upstream.stream, httpx2.AsyncByteStream)
+        chunks = aiter(upstream.stream) if needs_no_decoder(upstream) else upstream.aiter_bytes()
         async with aclosing(self):
-            while chunk := await step.wait_for(_receive(chunks, tap)):
-                if passed := tap.feed(chunk):
-                    yield passed
+            async with step:
+                try:
+                    async for chunk in chunks:  # to its end, which keeps the connection
+                        if passed := chunk and tap.feed(chunk):
+                            step.is_waiting = False
+                            yield passed
+                            step.expect()
+                except httpx2.TransportError:
+                    if not tap.is_whole:
+                        raise
+                finally:
+                    if isinstance(chunks, AsyncGenerator):
+                        await chunks.aclose()
+            await upstream.aclose()
             tap.feed(b"")
             await step.finish(tap)
         yield tap.take_tail()
@@ -91,13 +107,3 @@ class _Miss(httpx2.AsyncByteStream):
         self._step.abandon()
         if self._upstream is not None:
             await self._upstream.aclose()
-
-
-async def _receive(chunks: AsyncIterator[bytes], tap: Tap) -> bytes:
-    """A stream is read to its end, which keeps the connection."""
-    try:
-        return await anext(chunks, b"")
-    except httpx2.TransportError:
-        if tap.is_whole:
-            return b""
-        raise

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, Protocol, Self
 
@@ -19,16 +19,21 @@ from continuum.pipeline.streams import Stream
 from continuum.protocols import Backend, Facts, Finished
 from continuum.wire import chat
 from continuum.wire.chat import CHAT
-from continuum.wire.dialect import MALFORMED, Dialect, EventSplitter, Json, StreamError
-from continuum.wire.endpoints import endpoint_identity, finished, keyed_fields
+from continuum.wire.dialect import MALFORMED, Dialect, Json
+from continuum.wire.endpoints import endpoint_identity, finished, keyed_fields, matters
 from continuum.wire.messages import MESSAGES
 from continuum.wire.responses import RESPONSES
+from continuum.wrap.tap import Tap
 
 DIALECTS = (CHAT, RESPONSES, MESSAGES)
 AS_IT_IS: dict[str, Any] = {"stream": True, "auth": None, "follow_redirects": False}
 """How the inner client sends: the outer one has applied its auth, and will follow redirects."""
 
-_FRAMING = ("content-encoding", "content-length", "transfer-encoding", "x-continuum-")
+READS_WHOLE = "continuum.reads_whole"
+"""An extension of a request, true if its sender will not stream the response."""
+
+_OURS = (b"x-continuum-",)
+_FRAMING = (b"content-encoding", b"content-length", b"transfer-encoding")
 _JSON, _EVENTS = "application/json", "text/event-stream"
 
 
@@ -44,14 +49,31 @@ class _NotAReply(BackendError):
     """Ends the step with nothing stored. The caller gets what the provider sent."""
 
 
+class _Errors:
+    """A block within which a step runs."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if isinstance(error, ContinuumError) and not isinstance(error, _NotAReply):
+            raise _for_sdks(error) from error.__cause__
+        return isinstance(error, _NotAReply)
+
+
 def is_stream(response: httpx2.Response) -> bool:
     return response.status_code == 200 and _EVENTS in response.headers.get("content-type", "")
 
 
-def _unframed(response: httpx2.Response) -> list[tuple[bytes, bytes]]:
-    """The headers that still hold once the body has been decoded."""
-    pairs = response.headers.raw
-    return [(n, v) for n, v in pairs if not n.decode("latin-1").lower().startswith(_FRAMING)]
+def needs_no_decoder(response: httpx2.Response) -> bool:
+    """Whether its `stream` gives the content as it is, which saves a decoder for each chunk."""
+    return not response.is_stream_consumed and "content-encoding" not in response.headers
+
+
+def _keyed_headers(request: httpx2.Request) -> dict[str, str]:
+    """Few matter, and only those are decoded."""
+    wanted = [pair for pair in request.headers.raw if matters(pair[0].decode("latin-1"))]
+    return keyed_fields(httpx2.Headers(wanted).items()) if wanted else {}
 
 
 def reuse_headers(
@@ -112,14 +134,8 @@ class Exchange(Backend):
         headers = [(b"content-type", kind.encode()), *step_headers(reply.step)]
         return httpx2.Response(200, headers=headers, stream=httpx2.ByteStream(content))
 
-    @contextmanager
-    def errors(self) -> Iterator[None]:
-        try:
-            yield
-        except _NotAReply:
-            pass
-        except ContinuumError as error:
-            raise _for_sdks(error) from error.__cause__
+    def errors(self) -> _Errors:
+        return _Errors()
 
     def _foreign(self) -> Foreign:
         dialect, request, options = self._dialect, self.request, dict(self._body)
@@ -128,7 +144,7 @@ class Exchange(Backend):
         options.pop("stream_options", None)
         options["<http>"] = {
             "route": dialect.route,
-            "headers": keyed_fields(request.headers.items()),
+            "headers": _keyed_headers(request),
             "query": keyed_fields(request.url.params.multi_items()) if request.url.query else {},
         }
         kind = "prompt" if dialect.prompt_field == "prompt" else "messages"
@@ -183,41 +199,6 @@ class Exchange(Backend):
         return finished(reply)
 
 
-class Tap:
-    """Assembles a stream's reply while its bytes go by."""
-
-    def __init__(self, dialect: Dialect, hides_usage: bool) -> None:
-        self.assembler, self._splitter = dialect.assembler(), EventSplitter()
-        self._hides_usage, self._is_sound = hides_usage, True
-        self.tail = b""
-        """The last events, held until the reply is stored: an SDK hangs up on them."""
-
-    @property
-    def is_whole(self) -> bool:
-        return self._is_sound and self.assembler.has_ended
-
-    def feed(self, chunk: bytes) -> bytes:
-        """What may be passed on now. An empty chunk is the end."""
-        passed, assembler = [], self.assembler
-        for raw, data in self._splitter.feed(chunk):
-            try:
-                if data and self._is_sound and not assembler.has_ended:
-                    assembler.add(text := data.decode())
-                    if self._hides_usage and '"prompt_tokens"' in text and _is_usage_alone(text):
-                        continue
-            except (StreamError, *MALFORMED):
-                self._is_sound = False
-            passed.append(raw)
-        if self.is_whole or not chunk:
-            self.tail += b"".join(passed)
-            return b""
-        return b"".join(passed)
-
-    def take_tail(self) -> bytes:
-        tail, self.tail = self.tail, b""
-        return tail
-
-
 def refuses_usage(response: httpx2.Response) -> bool:
     """Of a response that has been read, unless it is a stream."""
     return response.status_code in (400, 422) and b"stream_options" in response.content
@@ -229,14 +210,23 @@ def passed_on(
     reply: Reply | None,
 ) -> httpx2.Response:
     """The provider's response, with its own content unless `body` streams it."""
+    response = upstream
+    outdated: tuple[bytes, ...] = _OURS
+    if body or not upstream.request.extensions.get(READS_WHOLE):
+        stream, outdated = body or httpx2.ByteStream(upstream.content), _OURS + _FRAMING
+        response = httpx2.Response(
+            upstream.status_code,
+            headers=upstream.headers,
+            stream=stream,
+            extensions=upstream.extensions,
+        )
+    for name in {name.lower() for name, _ in response.headers.raw}:
+        if name.startswith(outdated):
+            del response.headers[name.decode()]
     ours = step_headers(reply.step) if reply else reuse_headers("backend", None) if body else []
-    stream = body or httpx2.ByteStream(upstream.content)
-    return httpx2.Response(upstream.status_code, headers=_unframed(upstream) + ours, stream=stream)
-
-
-def _is_usage_alone(data: str) -> bool:
-    chunk = orjson.loads(data)
-    return bool(chunk.get("usage")) and not chunk.get("choices")
+    for name, value in ours:
+        response.headers[name.decode()] = value.decode()
+    return response
 
 
 def _for_sdks(error: ContinuumError) -> ContinuumError:

@@ -4,9 +4,7 @@ talk to the provider. It runs on the loop until it warns of a wait, and from the
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
 from contextlib import suppress
-from typing import TypeVar
 
 import httpx2
 
@@ -16,9 +14,9 @@ from continuum.pipeline.streams import in_thread
 from continuum.pipeline.waits import MAY_WAIT
 from continuum.protocols import Context, Events
 from continuum.tiers.inflight import STALLED_SECONDS
-from continuum.wrap.exchange import Exchange, Tap
+from continuum.wrap.exchange import Exchange
+from continuum.wrap.tap import Tap
 
-T = TypeVar("T")
 Outcome = httpx2.Response | Tap | None
 
 _MISS = Delta()
@@ -41,7 +39,7 @@ class PausingStep:
         with exchange.errors():
             self._stream = exchange.step(True, Cancellation())
         self._reply: Reply | None = None
-        self._needs_thread = self._is_waiting = self._has_waited = False
+        self._needs_thread = self.is_waiting = self._has_waited = False
         self._timer: asyncio.TimerHandle | None = None
 
     async def look_up(self) -> Reply | None:
@@ -90,25 +88,26 @@ class PausingStep:
             self._reply = self._stream.reply
         return False
 
-    async def wait_for(self, provider: Awaitable[T]) -> T:
-        """A step that stays paused for anything else is taken for stalled, and loses its turn."""
-        self._is_waiting = self._has_waited = True
+    async def __aenter__(self) -> None:
+        """The block talks to the provider. If it fails, that ends the step."""
+        self.expect()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.is_waiting = False
+        if isinstance(error, Exception):
+            await self.finish(None)
+        elif error is not None:
+            self.abandon()
+
+    def expect(self) -> None:
+        """A step that waits for anything but its provider is taken for stalled after a while."""
+        self.is_waiting = self._has_waited = True
         if self._timer is None:
             self._show_life()
-        try:
-            return await provider
-        except Exception:
-            await self.finish(None)
-            raise
-        except BaseException:
-            self.abandon()
-            raise
-        finally:
-            self._is_waiting = False
 
     def _show_life(self) -> None:
         self._timer = None
-        if self._is_waiting or self._has_waited:
+        if self.is_waiting or self._has_waited:
             self._has_waited = False
             next(self._stream, None)
             loop = asyncio.get_running_loop()

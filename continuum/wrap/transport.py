@@ -16,11 +16,15 @@ from continuum.wrap.exchange import (
     DIALECTS,
     Exchange,
     Host,
-    Tap,
     dialect_of,
+    needs_no_decoder,
     passed_on,
     refuses_usage,
 )
+from continuum.wrap.tap import Tap
+
+_PASSING = Delta()
+"""Says that the exchange has a `chunk` to pass on, which is cheaper than a delta for each."""
 
 
 class Transport(httpx2.BaseTransport):
@@ -41,6 +45,7 @@ class Transport(httpx2.BaseTransport):
 class _SyncExchange(Exchange):
     _upstream: httpx2.Response | None = None
     _tap: Tap | None = None
+    chunk = b""
 
     def respond(self, inner: httpx2.Client) -> httpx2.Response:
         self._inner, reply = inner, None
@@ -62,11 +67,14 @@ class _SyncExchange(Exchange):
             upstream = self._send(self.request, False)
         if tap := self._tap:
             with closing(upstream):
-                yield Delta(raw=b"")
+                yield _PASSING
+                assert isinstance(upstream.stream, httpx2.SyncByteStream)
+                chunks = upstream.stream if needs_no_decoder(upstream) else upstream.iter_bytes()
                 try:
-                    for chunk in upstream.iter_bytes():  # to its end, which keeps the connection
-                        if passed := tap.feed(chunk):
-                            yield Delta(raw=passed)
+                    for chunk in chunks:  # to its end, which keeps the connection
+                        if passed := chunk and tap.feed(chunk):
+                            self.chunk = passed
+                            yield _PASSING
                 except httpx2.TransportError:
                     if not tap.is_whole:
                         raise
@@ -83,13 +91,13 @@ class _SyncExchange(Exchange):
 
 
 class _Body(httpx2.SyncByteStream):
-    def __init__(self, stream: Stream, exchange: Exchange, tap: Tap) -> None:
+    def __init__(self, stream: Stream, exchange: _SyncExchange, tap: Tap) -> None:
         self._stream, self._exchange, self._tap = stream, exchange, tap
 
     def __iter__(self) -> Iterator[bytes]:
         with self._stream, self._exchange.errors():
-            for delta in self._stream:
-                yield delta.raw
+            for _ in self._stream:
+                yield self._exchange.chunk
         yield self._tap.take_tail()
 
     def close(self) -> None:

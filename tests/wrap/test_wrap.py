@@ -1,6 +1,7 @@
 """The real SDKs, wrapped, against a scripted provider."""
 
 import asyncio
+import gzip
 import inspect
 import json
 import threading
@@ -410,3 +411,40 @@ def test_several_choices_and_their_logprobs_are_replayed_whole(session, provider
         assert [choice.message.content for choice in result.choices] == ["Aa", "Bb"]
         assert [score.token for score in result.choices[1].logprobs.content] == ["B", "b"]
     assert len(provider.seen) == 1
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("reads_raw", [False, True])
+def test_a_compressed_response_is_passed_on_and_stored(session, is_async, stream, reads_raw):
+    choice = {"index": 0, "delta" if stream else "message": {"content": "hi"}}
+    content = json.dumps({"choices": [choice | {"finish_reason": "stop"}]}).encode()
+    content = b"data: %s\n\ndata: [DONE]\n\n" % content if stream else content
+    headers = {
+        "Content-Type": "text/event-stream" if stream else "application/json",
+        "Content-Encoding": "gzip",
+        "X-Continuum-Step": "of a server further on",
+        "X-Request-Id": "1",
+    }
+    body = httpx2.ByteStream(gzip.compress(content))
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, headers=headers, stream=body))
+    asked = {"messages": user("hi"), "temperature": 0, "stream": stream}
+    request = httpx2.Request("POST", "http://127.0.0.1/v1/chat/completions", json=asked)
+
+    def ask():
+        client = session.http_client(httpx2.Client(transport=transport))
+        response = client.send(request, stream=reads_raw)
+        return response, b"".join(response.iter_raw()) if reads_raw else response.content
+
+    async def ask_async():
+        client = session.async_http_client(httpx2.AsyncClient(transport=transport))
+        response = await client.send(request, stream=reads_raw)
+        parts = [part async for part in response.aiter_raw()] if reads_raw else [response.content]
+        return response, b"".join(parts)
+
+    response, got = asyncio.run(ask_async()) if is_async else ask()
+    [step] = session.metrics().steps
+    assert got == content and not (reads_raw and "content-encoding" in response.headers)
+    assert response.headers.get("x-continuum-step") == (None if stream else step.id)
+    assert response.headers["x-request-id"] == "1" and response.elapsed
+    assert ask()[0].headers["x-continuum-tier"] == "memo"
