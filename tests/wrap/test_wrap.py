@@ -448,3 +448,14 @@ def test_a_compressed_response_is_passed_on_and_stored(session, is_async, stream
     assert response.headers.get("x-continuum-step") == (None if stream else step.id)
     assert response.headers["x-request-id"] == "1" and response.elapsed
     assert ask()[0].headers["x-continuum-tier"] == "memo"
+
+
+def test_the_keys_of_stored_replies_stay_the_same(session):
+    whole = {"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=whole))
+    client = session.http_client(httpx2.Client(transport=transport))
+    asked = {"model": "m", "messages": user("hi"), "temperature": 0}
+    for headers in ([], [(b"X-Team", "é".encode()), (b"x-team", b"b"), (b"Authorization", b"1")]):
+        client.post("http://127.0.0.1/v1/chat/completions?v=1", json=asked, headers=headers)
+    keys = [step.key[:16] for step in session.metrics().steps]
+    assert keys == ["6d3df16b2c9117b9", "7c22e1336df3c86c"]
