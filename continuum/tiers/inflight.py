@@ -24,7 +24,8 @@ class Claim:
 
     def __init__(self, key: bytes) -> None:
         self.key = key
-        self.released = threading.Event()
+        self.released: threading.Event | None = None
+        """Made by the first to wait. If that is just too late, its wait times out."""
         self.shared_lock: Lock | None = None
         self.paused_at: float | None = None
 
@@ -52,6 +53,7 @@ class CallsInFlight(ForkSafe):
                 return claim
             on_wait()
             cancellation.check()
+            holder.released = holder.released or threading.Event()
             holder.released.wait(POLL_SECONDS)
             if (paused_at := holder.paused_at) and time.monotonic() - paused_at > STALLED_SECONDS:
                 self.release(holder)
@@ -91,7 +93,8 @@ class CallsInFlight(ForkSafe):
                         claim.shared_lock.release()
                 finally:
                     del self._claims[claim.key]
-        claim.released.set()
+        if claim.released:
+            claim.released.set()
 
     def after_fork(self) -> None:
         self._claims = {}

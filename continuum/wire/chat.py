@@ -123,7 +123,9 @@ class ChunkAssembler:
 
 
 def _update(whole: Json, piece: Json) -> None:
-    whole.update({name: value for name, value in piece.items() if value or not whole.get(name)})
+    for name, value in piece.items():
+        if value or not whole.get(name):
+            whole[name] = value
 
 
 def _usage(response: Json) -> Json:

@@ -112,7 +112,7 @@ def parts_of(items: object) -> Iterator[Json]:
         if isinstance(item, dict):
             yield item
             for name in ("content", "output", "source", "file"):
-                if isinstance(inner := item.get(name), list | dict):
+                if name in item and not isinstance(inner := item[name], str):
                     yield from parts_of(inner)
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
+from itertools import compress
+from operator import itemgetter
 from typing import Any, Protocol, Self
 
 import httpx2
@@ -33,7 +35,7 @@ READS_WHOLE = "continuum.reads_whole"
 """An extension of a request, true if its sender will not stream the response."""
 
 _OURS = (b"x-continuum-",)
-_FRAMING = (b"content-encoding", b"content-length", b"transfer-encoding")
+_FRAMING = (b"content-encoding", b"content-length")
 _JSON, _EVENTS = "application/json", "text/event-stream"
 
 
@@ -70,10 +72,16 @@ def needs_no_decoder(response: httpx2.Response) -> bool:
     return not response.is_stream_consumed and "content-encoding" not in response.headers
 
 
-def _keyed_headers(request: httpx2.Request) -> dict[str, str]:
-    """Few matter, and only those are decoded."""
-    wanted = [pair for pair in request.headers.raw if matters(pair[0].decode("latin-1"))]
-    return keyed_fields(httpx2.Headers(wanted).items()) if wanted else {}
+@lru_cache(maxsize=256)
+def _sort_out(header_names: tuple[bytes, ...]) -> tuple[list[bool], bool]:
+    """Which of them matter, and whether they sign the body. A client sends the same each time."""
+    names = [name.decode("latin-1").lower() for name in header_names]
+    return [matters(name) for name in names], "x-amz-date" in names
+
+
+@lru_cache(maxsize=256)
+def _digests(headers: tuple[tuple[bytes, bytes], ...]) -> Mapping[str, str]:
+    return keyed_fields(httpx2.Headers(headers).items())
 
 
 def reuse_headers(
@@ -91,7 +99,10 @@ def step_headers(step: ReuseStepRecord) -> list[tuple[bytes, bytes]]:
 
 def dialect_of(request: httpx2.Request, dialects: Sequence[Dialect]) -> Dialect | None:
     path = request.url.path if request.method == "POST" else ""
-    return next((dialect for dialect in dialects if path.endswith(dialect.route)), None)
+    for dialect in dialects:
+        if path.endswith(dialect.route):
+            return dialect
+    return None
 
 
 class Exchange(Backend):
@@ -100,6 +111,12 @@ class Exchange(Backend):
     def __init__(self, request: httpx2.Request, dialect: Dialect, body: Json, host: Host) -> None:
         self.request, self._dialect, self._body, self._host = request, dialect, body, host
         self.streams = body.get("stream") is True
+        headers, url = request.headers.raw, request.url
+        is_keyed, self._is_signed = _sort_out(tuple(map(itemgetter(0), headers)))
+        self._keyed_headers = tuple(compress(headers, is_keyed))
+        self._endpoint = (
+            f"{url.scheme}://{url.netloc.decode()}{url.path.removesuffix(dialect.route)}"
+        )
 
     @classmethod
     def of(cls, request: httpx2.Request, dialect: Dialect, host: Host) -> Self | None:
@@ -144,7 +161,7 @@ class Exchange(Backend):
         options.pop("stream_options", None)
         options["<http>"] = {
             "route": dialect.route,
-            "headers": _keyed_headers(request),
+            "headers": _digests(self._keyed_headers),
             "query": keyed_fields(request.url.params.multi_items()) if request.url.query else {},
         }
         kind = "prompt" if dialect.prompt_field == "prompt" else "messages"
@@ -154,9 +171,7 @@ class Exchange(Backend):
         return Foreign(model, kind, content, options, self, self.warns_of_waits)
 
     def identify(self, model: str, facts: Facts, offline: bool) -> str:
-        url = self.request.url
-        base = url.path.removesuffix(self._dialect.route)
-        return endpoint_identity(f"{url.scheme}://{url.netloc.decode()}{base}", model)
+        return endpoint_identity(self._endpoint, model)
 
     def asking_for_usage(self) -> httpx2.Request | None:
         """The request to try first, if it is a stream that would count no tokens.
@@ -167,7 +182,7 @@ class Exchange(Backend):
         if not self.streams or not self._dialect.usage_is_optional or chat.wants_usage(body):
             return None
         given = body.get("stream_options") or {}
-        if not isinstance(given, dict) or "x-amz-date" in request.headers:
+        if not isinstance(given, dict) or self._is_signed:
             return None
         content = orjson.dumps({**body, "stream_options": {**given, "include_usage": True}})
         asking = httpx2.Request(

@@ -33,7 +33,7 @@ class Tap:
         """What may be passed on now. An empty chunk is the end."""
         if self._may_skim and chunk.endswith((b"\n\n", b"\n\r\n")):
             for sign in self._signs:
-                if sign in chunk:
+                if chunk.find(sign) >= 0:  # for bytes, `in` takes twice as long
                     break
             else:
                 if len(self._unread) == MAX_UNREAD_CHUNKS:
@@ -60,12 +60,11 @@ class Tap:
     def _read(self, chunk: bytes) -> bytes:
         """The events that it completes, less any that is to be hidden."""
         passed, assembler = [], self.assembler
-        may_hide = self._hides_usage and (_USAGE in chunk or not self._splitter.is_empty)
         for raw, data in self._splitter.feed(chunk):
             try:
                 if data and self._is_sound and not assembler.has_ended:
                     assembler.add(data.decode())
-                    if may_hide and _USAGE in data and _is_usage_alone(data):
+                    if self._hides_usage and _USAGE in data and _is_usage_alone(data):
                         continue
             except (StreamError, *MALFORMED):
                 self._is_sound = False

@@ -77,6 +77,12 @@ def test_labels_that_a_server_repeats_are_not_joined():
     assert reply.raw["choices"][0]["message"]["role"] == "assistant"
 
 
+def test_whole_calls_in_the_first_chunk_stay_apart_with_no_ids_to_tell_them_by():
+    calls = [{"index": 0, "id": "", "function": {"name": n, "arguments": "{}"}} for n in "fg"]
+    reply = assembled({"tool_calls": calls})
+    assert [call["function"] for call in reply.tool_calls] == [call["function"] for call in calls]
+
+
 def test_chunks_that_repeat_are_all_added_and_a_late_change_is_kept():
     assembler, token = ChunkAssembler(), {"token": "ha", "logprob": -1.0}
     for index, tier in [(0, "a"), (0, "a"), (1, "a"), (1, "b"), (0, "b"), (0, "a")]:

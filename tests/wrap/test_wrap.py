@@ -459,3 +459,11 @@ def test_the_keys_of_stored_replies_stay_the_same(session):
         client.post("http://127.0.0.1/v1/chat/completions?v=1", json=asked, headers=headers)
     keys = [step.key[:16] for step in session.metrics().steps]
     assert keys == ["6d3df16b2c9117b9", "7c22e1336df3c86c"]
+
+
+def test_a_signed_request_is_not_made_to_ask_for_its_usage(session, provider):
+    api = Api("chat", provider)
+    client = session.wrap(api.client())
+    api.stream(client, "signed", extra_headers={"X-Amz-Date": "20260101T000000Z"})
+    api.stream(client, "unsigned")
+    assert ["stream_options" in seen.body for seen in provider.seen] == [False, True]
