@@ -56,6 +56,8 @@ class Tap:
         if self._unread:
             self._read(b"".join(self._unread))
             self._unread.clear()
+            if not self._splitter.is_empty:  # a spare blank line, which has been passed on
+                self._splitter.feed(b"")
 
     def _read(self, chunk: bytes) -> bytes:
         """The events that it completes, less any that is to be hidden."""

@@ -54,3 +54,8 @@ def test_each_event_goes_on_at_once_and_few_are_left_to_read_at_the_end():
 def test_a_bad_event_that_went_by_unread_still_spoils_the_reply(bad):
     tap, events = Tap(CHAT, False), [saying("a"), bad, saying("b"), *END]
     assert [tap.feed(one) for one in events] == events and not tap.is_whole
+
+
+def test_a_spare_blank_line_is_passed_on_once():
+    tap, events = Tap(CHAT, False), [saying("a"), END[0] + b"\n", END[-1]]
+    assert b"".join(map(tap.feed, events)) + tap.take_tail() == b"".join(events) and tap.is_whole
