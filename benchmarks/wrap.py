@@ -6,6 +6,8 @@ The real SDKs ask a provider on loopback that answers at once. Bare and wrapped 
 and each figure is a median of their differences. The commit is the time inside `MemoTable.put`.
 An async client runs it on a thread, and the way there and back is given apart. A sampled call is
 not stored, so nothing is taken off its figure.
+
+What ran just before changes a call's time by a tenth, so each timed call follows one of its kind.
 """
 
 import argparse
@@ -82,19 +84,21 @@ async def measure(session, bare, wrapped, stream, options):
             hand_offs[-1] = (time.perf_counter() - began - working) * 1000
         return result
 
-    rows, end = [], time.monotonic() + options.seconds
+    async def second_of(pair, client, temperature=0):
+        return [await timed(client, messages, stream, temperature) for messages in pair][1]
+
+    rows, end, asked = [], time.monotonic() + options.seconds, conversations(options)
     with patch.object(pausing, "in_thread", hand_off), patch.object(memo, "put", put):
-        for messages in conversations(options):
-            plain, miss, hit = [await timed(c, messages, stream) for c in (bare, wrapped, wrapped)]
-            again, sampled = [await timed(c, messages, stream, 1) for c in (bare, wrapped)]
+        while time.monotonic() < end or len(rows) < 20:
+            pair = next(asked), next(asked)
+            plain, miss, hit = [await second_of(pair, c) for c in (bare, wrapped, wrapped)]
+            sampled = await second_of(pair, wrapped, temperature=1)
             added = miss - plain - commits[-1] - hand_offs[-1]
-            rows.append((plain, added, commits[-1], hand_offs[-1], sampled - again, hit))
-            if time.monotonic() > end and len(rows) >= 20:
-                break
+            rows.append((plain, added, commits[-1], hand_offs[-1], sampled - plain, hit))
     for client in (bare, wrapped):
         if inspect.isawaitable(closing := client.close()):
             await closing
-    assert len(commits) == len(rows) == session.metrics().reasons["memo", "hit"]
+    assert len(commits) == 2 * len(rows) == session.metrics().reasons["memo", "hit"]
     return [median(column) for column in zip(*rows, strict=True)]
 
 
