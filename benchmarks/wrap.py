@@ -8,6 +8,8 @@ An async client runs it on a thread, and the way there and back is given apart. 
 not stored, so nothing is taken off its figure.
 
 What ran just before changes a call's time by a tenth, so each timed call follows one of its kind.
+A virtual core slows when its host is busy. A fixed loop is therefore timed around each round, and
+the rounds in which it ran within a fifth of its best are also given by themselves.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import inspect
 import itertools
 import tempfile
 import time
+import timeit
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -56,6 +59,10 @@ async def timed(client, messages, stream, temperature=0):
     return seconds * 1000
 
 
+def loop_seconds():
+    return min(timeit.repeat("sorted(map(str, range(500)))", number=1, repeat=3))
+
+
 def conversations(options):
     filler = ("Be brief. " * options.prompt_bytes)[: options.prompt_bytes]
     roles = itertools.islice(itertools.cycle(("user", "assistant")), options.turns)
@@ -90,16 +97,26 @@ async def measure(session, bare, wrapped, stream, options):
     rows, end, asked = [], time.monotonic() + options.seconds, conversations(options)
     with patch.object(pausing, "in_thread", hand_off), patch.object(memo, "put", put):
         while time.monotonic() < end or len(rows) < 20:
-            pair = next(asked), next(asked)
+            pair, before = (next(asked), next(asked)), loop_seconds()
             plain, miss, hit = [await second_of(pair, c) for c in (bare, wrapped, wrapped)]
             sampled = await second_of(pair, wrapped, temperature=1)
             added = miss - plain - commits[-1] - hand_offs[-1]
-            rows.append((plain, added, commits[-1], hand_offs[-1], sampled - plain, hit))
+            figures = (plain, added, commits[-1], hand_offs[-1], sampled - plain, hit)
+            rows.append((max(before, loop_seconds()), figures))
     for client in (bare, wrapped):
         if inspect.isawaitable(closing := client.close()):
             await closing
     assert len(commits) == 2 * len(rows) == session.metrics().reasons["memo", "hit"]
-    return [median(column) for column in zip(*rows, strict=True)]
+    return rows
+
+
+def report(title, rounds, limit_seconds):
+    print(f"\n{title}, in ms\n\n| client | call | rounds | {' | '.join(COLUMNS)} |")
+    print(f"{'|---' * (len(COLUMNS) + 3)}|")
+    for (name, call), rows in rounds.items():
+        kept = [figures for seconds, figures in rows if seconds <= limit_seconds]
+        cells = " | ".join(f"{median(column):.2f}" for column in zip(*kept, strict=True))
+        print(f"| `{name}` | {call} | {len(kept)} | {cells} |")
 
 
 def main():
@@ -109,7 +126,7 @@ def main():
     parser.add_argument("--prompt-bytes", type=int, default=2000, help="in each of them")
     parser.add_argument("--pieces", type=int, default=2, help="text events in a streamed reply")
     options = parser.parse_args()
-    print(f"| client | call | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 2)}|")
+    rounds = {}
     with upstream() as url:
         for kind, stream in itertools.product(CLIENTS, (False, True)):
             with (
@@ -118,9 +135,12 @@ def main():
             ):
                 # Apart, or a connection that one drops would be made again at the other's cost.
                 bare, other = (kind(base_url=url, api_key="any") for _ in range(2))
-                figures = asyncio.run(measure(session, bare, session.wrap(other), stream, options))
-            cells = " | ".join(f"{figure:.2f}" for figure in figures)
-            print(f"| `{kind.__name__}` | {'streamed' if stream else 'plain'} | {cells} |")
+                rows = asyncio.run(measure(session, bare, session.wrap(other), stream, options))
+            rounds[kind.__name__, "streamed" if stream else "plain"] = rows
+    loops = [seconds for rows in rounds.values() for seconds, _ in rows]
+    print(f"The fixed loop: best {min(loops) * 1e6:.0f} µs, median {median(loops) * 1e6:.0f} µs")
+    report("All rounds", rounds, max(loops))
+    report("Rounds at full speed", rounds, 1.2 * min(loops))
 
 
 if __name__ == "__main__":
