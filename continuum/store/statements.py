@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sqlite3
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -16,6 +18,7 @@ from sqlalchemy import (
     insert,
     select,
 )
+from sqlalchemy.dialects import sqlite
 from sqlalchemy.types import TypeDecorator
 
 
@@ -75,6 +78,18 @@ class Addition:
         adding = insert(table).from_select(list(values), row)
         self._statement = adding.execution_options(preserve_rowcount=True)
 
+    @cached_property
+    def _for_sqlite(self) -> tuple[str, list[tuple[str, Any]]]:
+        """Its text, and for each place in it the column, or else the constant."""
+        compiled = self._statement.compile(dialect=sqlite.dialect())
+        names = compiled.positiontup or ()
+        return compiled.string, [(n.removeprefix("new_"), compiled.params[n]) for n in names]
+
     def run(self, row: Mapping[str, Any], connection: Connection) -> bool:
+        driver = connection.connection.driver_connection
+        if isinstance(driver, sqlite3.Connection):  # through SQLAlchemy it takes twice as long
+            text, places = self._for_sqlite
+            given = [row[name] if constant is None else constant for name, constant in places]
+            return driver.execute(text, given).rowcount > 0
         values = {f"new_{name}": value for name, value in row.items()}
         return connection.execute(self._statement, values).rowcount > 0

@@ -57,8 +57,9 @@ class PausingStep:
         return self._reply
 
     def abandon(self) -> None:
-        self._stop_timer()
-        self._close()
+        if self._reply is None:
+            self._stop_timer()
+            self._close()
 
     def _close(self) -> None:
         with suppress(ValueError):  # a thread has just begun to run it, and will close it

@@ -14,6 +14,7 @@ from sqlalchemy import Engine, event
 
 from continuum import Session, StoreError
 from continuum.store.bucket import Bucket
+from continuum.store.statements import Addition
 from tests.support.services import eventually
 from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
 from tests.support.stores import contents, problems, segments, sql
@@ -111,6 +112,8 @@ def test_a_failure_at_each_write_step_in_turn(hybrid, backends, new_store, kind,
             setattr(os, name, lambda *given, real=real: step() or real(*given))
         upload = Bucket.write
         Bucket.write = lambda *given: step() or upload(*given) or step()
+        add = Addition.run
+        Addition.run = lambda *given: (step(), add(*given), step())[1]
         event.listen(Engine, "before_cursor_execute", before_statement)
         event.listen(Engine, "commit", step)
         with suppress(StoreError), Session.open(db, backends=backends) as session:
