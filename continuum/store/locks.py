@@ -88,7 +88,7 @@ class FileLock:
 class LockFile:
     """An empty file that stays open, each byte of which is a lock.
 
-    Taking one costs a tenth of a `FileLock`. The system counts these locks by process, and drops
+    Taking one costs a fifth of a `FileLock`. The system counts these locks by process, and drops
     them all when any descriptor of the file is closed, so a process opens each file once, by `at`.
     """
 

@@ -87,7 +87,7 @@ class Addition:
 
     def run(self, row: Mapping[str, Any], connection: Connection) -> bool:
         driver = connection.connection.driver_connection
-        if isinstance(driver, sqlite3.Connection):  # through SQLAlchemy it takes twice as long
+        if isinstance(driver, sqlite3.Connection):  # through SQLAlchemy it takes half as long again
             text, places = self._for_sqlite
             given = [row[name] if constant is None else constant for name, constant in places]
             return driver.execute(text, given).rowcount > 0

@@ -91,7 +91,7 @@ class EventSplitter:
         return [(raw, b"\n".join(_DATA.findall(raw))) for raw in events]
 
     def _split_plainly(self, searched: int) -> list[tuple[bytes, bytes]]:
-        """The same at a third of the cost, for lines that end as most servers end them."""
+        """The same at half the cost, for lines that end as most servers end them."""
         if self._held.find(b"\n\n", searched) < 0:
             return []
         *bodies, rest = bytes(self._held).split(b"\n\n")

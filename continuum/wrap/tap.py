@@ -13,7 +13,7 @@ _USAGE = b'"prompt_tokens"'
 class Tap:
     """Most chunks are whole events that neither end the stream nor are to be hidden.
 
-    Those are passed on at once, and read in batches: several times cheaper than one by one.
+    Those are passed on at once, and read in batches, which is cheaper than one by one.
     """
 
     def __init__(self, dialect: Dialect, hides_usage: bool) -> None:
