@@ -22,7 +22,7 @@ _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
 THINKING = ("thinking", "redacted_thinking")
 
 _Said = tuple[str, str, tuple[Json, ...]]
-"""Text, reasoning and tool calls. A `Delta` takes as long to make as an event takes to add."""
+"""Text, reasoning and tool calls. Not a `Delta`, which a wrapped stream would make for nothing."""
 _NOTHING: _Said = ("", "", ())
 
 
