@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from continuum.backends.remote import RemoteBackend
-from continuum.calls import Request
+from continuum.calls import Request, has_seed
 from continuum.errors import BackendError
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
@@ -64,7 +64,7 @@ class OpenAIBackend(RemoteBackend):
             body |= {"logprobs": True, "top_logprobs": top}
         if self._streams:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        if request.draw is not None and "seed" in body:
+        if request.draw is not None and has_seed(body):
             mixed = sha256(ascii((body["seed"], request.draw)).encode()).digest()
             body["seed"] = int.from_bytes(mixed[:4]) >> 1
         is_baseline = context.policy.kind is ReusePolicyKind.NEVER

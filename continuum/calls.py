@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -27,6 +27,11 @@ class Request:
     """Set by `generate`: to be continued as it is, with no chat template."""
     draw: str | None = None
     """Which sample of a sampled request this is."""
+
+
+def has_seed(options: Mapping[str, Any]) -> bool:
+    """-1 is how llama.cpp's and Ollama's clients ask for a random one."""
+    return bool(options.get("seed", -1) != -1)
 
 
 class Tier(enum.StrEnum):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import threading
 import weakref
@@ -55,6 +56,25 @@ class ForkSafe:
         """Runs in the child, which has none of the parent's other threads."""
 
 
+def start_thread(thread: threading.Thread) -> None:
+    """`thread.start()`, which an interrupt can leave holding a lock that the new thread needs."""
+    has_started, errors = threading.Lock(), list[RuntimeError]()
+
+    def start() -> None:
+        try:
+            thread.start()
+        except RuntimeError as error:
+            errors.append(error)
+        finally:
+            has_started.release()
+
+    has_started.acquire()
+    _thread.start_new_thread(start, ())
+    has_started.acquire()
+    if errors:
+        raise errors[0]
+
+
 class Worker(ForkSafe):
     """Runs tasks in order behind their callers. Its thread lives only while there are any."""
 
@@ -62,40 +82,58 @@ class Worker(ForkSafe):
         super().__init__()
         self._name, self._max_pending = name, max_pending
         self._pending: deque[tuple[Callable[[], object], Callable[[], object]]] = deque()
-        self._changed = threading.Condition(self.lock)
+        self.after_fork()
 
     def submit(self, task: Callable[[], object], cleanup: Callable[[], object]) -> None:
         """Waits while the queue is full. `cleanup` follows the task, and may run twice."""
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._pending) < self._max_pending)
-            self._pending.append((task, cleanup))
-            if len(self._pending) == 1:
+        self._wait_until(lambda: len(self._pending) < self._max_pending)
+        with self.lock:
+            # The thread comes first, so that no interrupt leaves a task without one.
+            if self._runner is None:
                 # Not a daemon: a program that never closes its session still gets its writes.
-                threading.Thread(target=self._run, name=self._name, daemon=False).start()
+                thread = threading.Thread(target=self._run, name=self._name, daemon=False)
+                start_thread(thread)
+                self._runner = thread
+            self._pending.append((task, cleanup))
 
     def flush(self) -> None:
         """Waits for the tasks submitted so far."""
-        with self._changed:
-            if self._pending:
-                last = self._pending[-1]
-                self._changed.wait_for(lambda: all(item is not last for item in self._pending))
+        with self.lock:
+            last = self._pending[-1] if self._pending else None
+        self._wait_until(lambda: all(item is not last for item in self._pending))
+
+    def _wait_until(self, holds: Callable[[], bool]) -> None:
+        """On plain locks, since an interrupt can leave a `Condition` in disorder."""
+        while True:
+            with self.lock:
+                if holds():
+                    return
+                (has_changed := threading.Lock()).acquire()
+                self._waiters.append(has_changed)
+            has_changed.acquire()
 
     def _run(self) -> None:
-        has_more = True
-        while has_more:
-            task, cleanup = self._pending[0]
+        while True:
+            with self.lock:
+                if self._runner is not threading.current_thread():
+                    return
+                if not self._pending:
+                    self._runner = None
+                    return
+                task, cleanup = self._pending[0]
             try:
                 task()
             except Exception as error:
                 warn(f"{self._name} failed: {describe(error)}")
             cleanup()
-            with self._changed:
+            with self.lock:
                 self._pending.popleft()
-                has_more = bool(self._pending)
-                self._changed.notify_all()
+                while self._waiters:
+                    self._waiters.pop().release()
 
     def after_fork(self) -> None:
-        self._changed = threading.Condition(self.lock)
+        self._runner: threading.Thread | None = None
+        self._waiters: list[threading.Lock] = []
         while self._pending:
             self._pending.pop()[1]()
 

@@ -13,6 +13,7 @@ from continuum.backends.local.mtp_runner import MtpRunner
 from continuum.backends.local.network import RunsChunks
 from continuum.backends.local.runner import Chunk, Runner
 from continuum.backends.local.scheduler import Scheduler
+from continuum.concurrency import start_thread
 from continuum.errors import BackendError, Cancelled, ContinuumError, describe
 from continuum.protocols import Context
 
@@ -41,7 +42,7 @@ class Engine:
         make_runner: Callable[[], RunsChunks],
         speed: PrefillSpeed,
         lock: threading.RLock,
-        retire: Callable[[], object],
+        retire: Callable[[Engine], object],
     ) -> None:
         """`lock` guards the inbox. An idle engine calls `retire` with it held, and ends."""
         self._scheduler, self._foresight, self._make_runner = scheduler, foresight, make_runner
@@ -51,15 +52,15 @@ class Engine:
         self._runner: RunsChunks | None = None
         self._is_stopping = False
         self._thread = threading.Thread(target=self._serve, name="continuum-engine", daemon=True)
-        _live.add(self)
-        self._thread.start()
+        start_thread(self._thread)
 
     def post(self, news: Job | Context) -> None:
         """A job, or the context of a changed forecast. The caller holds the lock."""
+        self._arrived.notify_all()  # first, so that no interrupt leaves news unannounced
         self._inbox.append(news)
-        self._arrived.notify()
 
     def _serve(self) -> None:
+        _live.add(self)
         while (inbox := self._collect()) is not None:
             try:
                 self._receive(inbox)
@@ -113,7 +114,7 @@ class Engine:
         with self._arrived:
             while not (self._inbox or scheduler.running or scheduler.waiting):
                 if not self._foresight or self._is_stopping:
-                    self._retire()
+                    self._retire(self)
                     _live.discard(self)
                     return None
                 self._arrived.wait()

@@ -54,7 +54,8 @@ class LocalModel(ForkSafe):
 
     def prepare(self, request: Request, context: Context, threads: int | None) -> Job:
         """Checks and tokenises on the caller's thread, so that the engine's is kept for compute."""
-        options, encoded = read_options(request), self.prompts.encode(request)
+        options = read_options(request, self.network.vocab_size)
+        encoded = self.prompts.encode(request)
         detokenizer, parser, constraint = self._outputs.prepare(request, encoded.text)
         kind, vision = self.network.state_kind(), self.network.vision
         if not kind.is_reusable:
@@ -115,9 +116,13 @@ class LocalModel(ForkSafe):
                     partial(self.network.make_runner, spec, cache.pool),
                     self._speed,
                     self.lock,
-                    partial(self._engines.pop, cache),
+                    partial(self._retire, cache),
                 )
             self._engines[cache].post(news)
+
+    def _retire(self, cache: ContextCacheCoordinator, engine: Engine) -> None:
+        if self._engines.get(cache) is engine:  # an interrupt may have kept it from being listed
+            del self._engines[cache]
 
     def after_fork(self) -> None:
         while self._engines:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from continuum.backends.local.sampler import Sampler
-from continuum.calls import Request
+from continuum.calls import Request, has_seed
 from continuum.errors import InvalidRequest
 from continuum.keys import digest
 from continuum.sizes import check_count
@@ -38,7 +38,7 @@ class Options:
     sampler: Sampler
 
 
-def read_options(request: Request) -> Options:
+def read_options(request: Request, vocab_size: int) -> Options:
     given = request.options
     for name in sorted(given.keys() - _IMPLEMENTED - _LABELS):
         if name not in _NEUTRAL:
@@ -54,12 +54,16 @@ def read_options(request: Request) -> Options:
     logprobs = given.get("logprobs", "top_logprobs" in given)
     if isinstance(logprobs, bool):  # as in chat completions, where top_logprobs gives the number
         logprobs = max(1, given.get("top_logprobs", 1)) if logprobs else None
+    if logprobs is not None and check_count(logprobs, "logprobs", minimum=0) > vocab_size:
+        raise InvalidRequest(
+            f"logprobs must be at most {vocab_size}, the size of the vocabulary, not {logprobs}"
+        )
     stop = given.get("stop", ())
-    seed = digest(str(given["seed"]), ascii(request.draw)) if "seed" in given else os.urandom(32)
+    seed = digest(str(given["seed"]), ascii(request.draw)) if has_seed(given) else os.urandom(32)
     return Options(
         max_tokens=given.get("max_completion_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS)),
         stop=(stop,) if isinstance(stop, str) else tuple(stop),
         ignore_eos=ignore_eos,
-        logprobs=None if logprobs is None else check_count(logprobs, "logprobs", minimum=0),
+        logprobs=logprobs,
         sampler=Sampler(given["temperature"], given.get("top_p", 1), given.get("top_k", 0), seed),
     )

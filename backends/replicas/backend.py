@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import secrets
 import threading
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from secrets import randbits
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from continuum.backends.local import LocalBackend
 from continuum.backends.replicas.replica import Order
 from continuum.backends.standalone import portable_name
-from continuum.calls import Delta, Request
+from continuum.calls import Delta, Request, has_seed
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, InvalidRequest
 from continuum.protocols import Backend, Context, Events, Facts
@@ -85,7 +85,7 @@ class ReplicaBackend(Backend):
 
         context.cache.add_mirror(self)
         # With a seed, another replica writes the same reply, so that a stream can be taken up.
-        options = {"seed": secrets.randbits(63), **request.options}
+        options = request.options | ({} if has_seed(request.options) else {"seed": randbits(63)})
         order = Order(
             replace(request, model=portable_name(request.model), options=options),
             context.identity,

@@ -12,7 +12,7 @@ import dspy
 import orjson
 from dspy import lm15
 
-from continuum.calls import Delta, Reply, usage_of
+from continuum.calls import Delta, Reply, has_seed, usage_of
 from continuum.errors import BackendError, InvalidRequest
 from continuum.session import Session
 
@@ -113,7 +113,7 @@ def _arguments(request: Any) -> dict[str, Any]:
     if rollout := _rollout.get():
         if not rollout.is_cached:
             arguments["cache"] = "state"
-        if arguments.get("temperature") and (rollout.id is not None or "seed" in arguments):
+        if arguments.get("temperature") and (rollout.id is not None or has_seed(arguments)):
             arguments["draw"] = f"{rollout.id!r}/{next(rollout.candidates)}"
     return arguments
 

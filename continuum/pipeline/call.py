@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from continuum.calls import Reply, Request, ReuseStepRecord
+from continuum.calls import Reply, Request, ReuseStepRecord, has_seed
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, one_spelling
 from continuum.pipeline.inputs import inline_images, plain_format
@@ -126,7 +126,7 @@ def _assemble(
     body = canonical_request(kind, content, theirs)
     name = "chat" if kind == "messages" else "generate"
     is_sampled = theirs.get("temperature") != 0
-    call = Call(model, body, body, namespace, name, is_sampled, "seed" in theirs)
+    call = Call(model, body, body, namespace, name, is_sampled, has_seed(theirs))
     if ours:
         check_own_options(ours)
         ours.pop("stream", None)

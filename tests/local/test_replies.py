@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from continuum import Cancelled, ContinuumWarning, InvalidRequest
+from continuum import Cancelled, ContinuumWarning, InvalidRequest, Session
 from continuum.backends.local.parsing import OutputParser
 from continuum.backends.local.sampler import Sampler
 from continuum.backends.local.template import ChatTemplate
@@ -193,3 +193,15 @@ def test_smollm2_streams_what_it_returns_and_stops_where_told():
     stop = stream.reply.text[6:10]
     stopped = session.chat(messages, model=SMOL, max_tokens=30, stop=stop)
     assert (stopped.text, stopped.finish_reason) == (stream.reply.text.partition(stop)[0], "stop")
+
+
+def test_a_seed_of_minus_one_is_a_random_one_and_is_not_memoised(dense):
+    with Session.open(":memory:", model=dense, temperature=5, max_tokens=12) as session:
+        drawn = [session.generate(tokens(8), seed=seed, ignore_eos=True) for seed in (-1, -1, 7, 7)]
+    assert [reply.step.memo_hit for reply in drawn] == [False, False, False, True]
+    assert drawn[0].tokens != drawn[1].tokens
+
+
+def test_more_logprobs_than_there_are_tokens_are_refused(dense):
+    with pytest.raises(InvalidRequest, match="logprobs must be at most 261"):
+        local_session().generate(tokens(8), model=dense, logprobs=10**9)
