@@ -5,13 +5,16 @@ KERNELS := $(wildcard backends/local/kernels/csrc/*)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test soak lint bench constraints
 
 demo: .venv/installed
 	$(BIN)/continuum demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not soak" $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m soak $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
