@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -77,12 +76,13 @@ def serve(
         for name in settings.models.values():
             session.identify(name)  # so that a wrong name fails now, and no request downloads
         running = server.make_server(session, settings)
-        # uvicorn raises its signal again once it has stopped, and the store must still be closed.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with suppress(KeyboardInterrupt):
-            address = f"[{host}]" if ":" in host else host
-            say(f"Serving on http://{address}:{listener.getsockname()[1]}/v1", console=err)
-            running.run(sockets=[listener])
+        # From before the address is announced, and uvicorn takes the signals only once it runs.
+        former = {s: signal.signal(s, running.handle_exit) for s in (signal.SIGINT, signal.SIGTERM)}
+        address = f"[{host}]" if ":" in host else host
+        say(f"Serving on http://{address}:{listener.getsockname()[1]}/v1", console=err)
+        running.run(sockets=[listener])
+    for number, handler in former.items():
+        signal.signal(number, handler)
 
 
 def _named(argument: str) -> tuple[str, str]:

@@ -14,7 +14,7 @@ from starlette.requests import Request
 
 from continuum.keys import digest
 from continuum.server.answers import Refusal
-from continuum.server.settings import BODY_SECONDS, MAX_MODEL_CHARS, MAX_NESTING, Settings
+from continuum.server.settings import CLIENT_SECONDS, MAX_MODEL_CHARS, MAX_NESTING, Settings
 from continuum.wire.dialect import Json
 
 CREDENTIAL_HEADERS = ("authorization", "openai-organization", "openai-project")
@@ -56,13 +56,14 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
         raise too_large
     content = bytearray()
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(CLIENT_SECONDS):
             async for chunk in request.stream():
                 content += chunk
                 if len(content) > max_bytes:
                     raise too_large
     except TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+        message = f"the body did not arrive within {CLIENT_SECONDS} s"
+        raise Refusal(408, message, headers={"connection": "close"}) from None
     return bytes(content)
 
 

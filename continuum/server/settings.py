@@ -13,8 +13,8 @@ from continuum.sizes import check_count
 
 MAX_NESTING = 64
 MAX_MODEL_CHARS = 512
-BODY_SECONDS = 30
-"""How long a client may take to send its request."""
+CLIENT_SECONDS = 30
+"""How long a client may take to send its headers, to send its body, or to go on reading."""
 
 
 @dataclass(frozen=True)

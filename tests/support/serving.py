@@ -62,11 +62,12 @@ def serving(session, **settings):
         finally:
             server.should_exit = True
             thread.join(30)
+            assert not thread.is_alive()
 
 
 @contextmanager
-def serve_command(*arguments, log, **environment):
-    """The base URL of `continuum serve` in a process of its own, which must stop cleanly."""
+def serve_process(*arguments, log, **environment):
+    """`continuum serve` and its base URL. It must stop cleanly."""
     command = [*COMMAND, "serve", "--port", "0", *map(str, arguments)]
     with log.open("w") as output:
         process = subprocess.Popen(
@@ -75,11 +76,17 @@ def serve_command(*arguments, log, **environment):
     try:
         until(lambda: "/v1" in log.read_text() or process.poll() is not None, 300)
         assert process.poll() is None, log.read_text()
-        yield re.search(r"http://\S+/v1", log.read_text())[0]
+        yield process, re.search(r"http://\S+/v1", log.read_text())[0]
     finally:
         process.terminate()
         try:
             process.wait(60)
         finally:
             process.kill()
-    assert process.returncode == 0, log.read_text()
+    assert process.returncode == 0 and "Traceback" not in log.read_text(), log.read_text()
+
+
+@contextmanager
+def serve_command(*arguments, **settings):
+    with serve_process(*arguments, **settings) as (_, url):
+        yield url
