@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.timing import MODEL, Contenders, medians, peak_bytes, random_tokens, sample, seconds
 from continuum import BackendRegistry, Reply, ReusePolicy, Session
 from continuum.backends import LocalBackend
-from continuum.backends.local.files import find_folder
+from continuum.backends.local.loading.folder import find_folder
 
 TASKS = [
     "List the planets of the solar system in order, with a sentence on each",

@@ -1,4 +1,4 @@
-"""What a grammar, the general runner and experts cost in decoding: python -m benchmarks.models"""
+"""The cost of a grammar, the transformers runner and experts: python -m benchmarks.models"""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     print(f"{torch.get_num_threads()} threads")
     constrained()
-    beside_transformers("GPT-2 on the general runner", "openai-community/gpt2")
+    beside_transformers("GPT-2 on the transformers runner", "openai-community/gpt2")
     with tempfile.TemporaryDirectory() as scratch:
         write_experts(scratch)
         beside_transformers("A seeded Qwen3-Next, 8 of 64 experts, on the kernels", scratch)

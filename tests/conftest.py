@@ -7,7 +7,7 @@ from hypothesis import settings
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other worker
-os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # set it to 0 to run tests/gpu on a card
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # set it to 0 to run tests/gpu on a GPU
 if not os.environ["CUDA_VISIBLE_DEVICES"]:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when first imported, as by transformers
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from continuum.backends.local.device import choose_device
-from continuum.backends.local.files import ModelFiles, find_folder
-from continuum.backends.local.state_kind import Maker, StateKind, general_numerics
+from continuum.backends.local.loading.folder import ModelFiles, find_folder
+from continuum.backends.local.state_kind import Maker, StateKind, transformers_numerics
 from continuum.calls import Reason, Request
 from continuum.concurrency import ForkSafe
 from continuum.context import PAGE_TOKENS, StateSpec
@@ -76,10 +76,10 @@ class LocalBackend(Backend):
 
     def submit(self, request: Request, context: Context) -> Events:
         model = self._model(request.model, context)
-        job = model.prepare(request, context, self.threads)
-        kind = model.network.state_kind()
-        job.prompt_ids = kind.pack() + pack_tokens(job.keyed_history)
-        return model.start(job, self._spec(kind, context))
+        seq = model.prepare(request, context, self.threads)
+        kind = model.executor.state_kind()
+        seq.prompt_ids = kind.pack() + pack_tokens(seq.keyed_history)
+        return model.start(seq, self._spec(kind, context))
 
     def probe(self, model: str, prompt: Request | bytes, context: Context) -> Probe:
         kind: StateKind | None
@@ -88,7 +88,7 @@ class LocalBackend(Backend):
             tokens = unpack_tokens(packed)
         else:
             loaded = self._model(model, context)
-            kind = loaded.network.known_state_kind
+            kind = loaded.executor.known_state_kind
             tokens = tuple(loaded.prompts.encode(prompt).keyed_ids)
         if kind is None or not kind.is_reusable:
             return Probe(len(tokens), miss=Reason.NOT_APPLICABLE if kind else Reason.NOT_NEEDED)
@@ -105,7 +105,7 @@ class LocalBackend(Backend):
         # Until a step has had to compute, the coming ones may all be stored replies too.
         loaded = self._models.get(model)
         if loaded and context.identity.endswith(loaded.files.fingerprint):
-            kind = loaded.network.known_state_kind
+            kind = loaded.executor.known_state_kind
             if kind and kind.is_reusable:
                 loaded.foresee(context, self._spec(kind, context))
 
@@ -124,7 +124,7 @@ class LocalBackend(Backend):
         return LocalModel(self._files[name], self.device, self._needs_kernels, bool(self.draft))
 
     def _spec(self, kind: StateKind, context: Context) -> StateSpec:
-        numerics = self.device.numerics if kind.maker is Maker.KERNELS else general_numerics()
+        numerics = self.device.numerics if kind.maker is Maker.KERNELS else transformers_numerics()
         policy = (
             (self.gdn_policy, self.gdn_restore) if kind.has_checkpoints else ("planned", "exact")
         )

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
-from continuum.backends.local.gpu.hardware import find_gpu
 from continuum.backends.local.kernels import KernelChoice, choose_kernels
+from continuum.backends.local.runners.gpu.hardware import find_gpu
 from continuum.context import StateSpec
 from continuum.context.coordinator import Pool
 from continuum.errors import InvalidRequest
 from continuum.tiers.host_pool import HostPool
 
 if TYPE_CHECKING:
-    from continuum.backends.local.architecture import Architecture
     from continuum.backends.local.kernels.interface import Kernels
+    from continuum.backends.local.models.architecture import Architecture
     from continuum.backends.local.models.decoder import Decoder
-    from continuum.backends.local.runner import Runner
+    from continuum.backends.local.runners.kernels import Runner
 
 
 @dataclass(frozen=True)
@@ -52,24 +52,24 @@ class Device:
     def make_runner(
         self, decoder: Decoder, arch: Architecture, spec: StateSpec, pool: Pool
     ) -> Runner:
-        from continuum.backends.local.runner import Runner
+        from continuum.backends.local.runners.kernels import Runner
 
         assert isinstance(pool, HostPool)
         return Runner(decoder, arch.rope, pool)
 
 
 def choose_device(device: str, kernels: str) -> Device:
-    """For "auto", the first card if it can be used, unless the kernels are the host's own."""
+    """For "auto", the first GPU if it can be used, unless the kernels are the host's own."""
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,3}))?", str(device))):
         raise InvalidRequest(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    gpu, suits_a_card = None, kernels in ("auto", "triton", "reference")
+    gpu, suits_a_gpu = None, kernels in ("auto", "triton", "reference")
     if match[0].startswith("cuda"):
-        if not suits_a_card:
+        if not suits_a_gpu:
             raise InvalidRequest(
-                f"on a card, kernels must be auto, triton or reference, not {kernels!r}"
+                f"on a GPU, kernels must be auto, triton or reference, not {kernels!r}"
             )
         gpu = find_gpu(int(match[1] or 0))
-    elif device == "auto" and suits_a_card:
+    elif device == "auto" and suits_a_gpu:
         with suppress(InvalidRequest):
             gpu = find_gpu(0)
     if kernels == "triton":
@@ -79,12 +79,12 @@ def choose_device(device: str, kernels: str) -> Device:
             )
         if not gpu and os.environ.get("TRITON_INTERPRET") != "1":
             raise InvalidRequest(
-                "with no card, kernels='triton' runs only in Triton's interpreter, which is for "
+                "with no GPU, kernels='triton' runs only in Triton's interpreter, which is for "
                 "tests; start Python with TRITON_INTERPRET=1"
             )
     elif not gpu:
         return Device(choose_kernels(kernels))
 
-    from continuum.backends.local.gpu.device import GpuDevice
+    from continuum.backends.local.runners.gpu.device import GpuDevice
 
     return GpuDevice(KernelChoice(kernels), gpu)

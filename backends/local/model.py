@@ -7,19 +7,19 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from continuum.backends.local.chat.images import PromptImages
+from continuum.backends.local.chat.outputs import Outputs
+from continuum.backends.local.chat.prompts import Prompts
 from continuum.backends.local.device import Device
-from continuum.backends.local.drafts import Costs, Drafter
-from continuum.backends.local.earlier import EarlierReplies, sketch, stored_exchanges
-from continuum.backends.local.engine import Engine, PrefillSpeed
-from continuum.backends.local.files import ModelFiles
-from continuum.backends.local.foresight import Foresight
-from continuum.backends.local.images import PromptImages
-from continuum.backends.local.job import Job
-from continuum.backends.local.network import KernelNetwork, open_network
-from continuum.backends.local.options import read_options
-from continuum.backends.local.outputs import Outputs
-from continuum.backends.local.prompts import Prompts
-from continuum.backends.local.scheduler import Scheduler
+from continuum.backends.local.engine.drafts import Costs, Drafter
+from continuum.backends.local.engine.earlier import EarlierReplies, sketch, stored_exchanges
+from continuum.backends.local.engine.loop import Engine, PrefillSpeed
+from continuum.backends.local.engine.options import read_options
+from continuum.backends.local.engine.prefetch import Prefetcher
+from continuum.backends.local.engine.scheduler import Scheduler
+from continuum.backends.local.engine.sequence import Sequence
+from continuum.backends.local.loading.folder import ModelFiles
+from continuum.backends.local.runners.executor import KernelExecutor, open_executor
 from continuum.calls import Reason, Request
 from continuum.concurrency import ForkSafe
 from continuum.context import ContextCacheCoordinator, KVCacheIndex, StateSpec
@@ -35,40 +35,40 @@ class LocalModel(ForkSafe):
     ) -> None:
         super().__init__()
         self.files = files
-        self.network = network = open_network(files, device, needs_kernels, drafts)
+        self.executor = executor = open_executor(files, device, needs_kernels, drafts)
         self.prompts = Prompts(
             files.folder,
-            network.vocab_size,
-            network.context_tokens,
-            network.vision,
+            executor.vocab_size,
+            executor.context_tokens,
+            executor.vision,
             files.runs_own_code,
         )
         files.check_unchanged()
-        self._eos_ids = network.eos_ids | self.prompts.eos_ids
+        self._eos_ids = executor.eos_ids | self.prompts.eos_ids
         self._outputs = Outputs(
-            self.prompts.tokenizer, self.prompts.template, network.vocab_size, self._eos_ids
+            self.prompts.tokenizer, self.prompts.template, executor.vocab_size, self._eos_ids
         )
         self._speed = PrefillSpeed()
         self._engines: dict[ContextCacheCoordinator, Engine] = {}
         self._earlier: WeakKeyDictionary[KVCacheIndex, EarlierReplies] = WeakKeyDictionary()
 
-    def prepare(self, request: Request, context: Context, threads: int | None) -> Job:
+    def prepare(self, request: Request, context: Context, threads: int | None) -> Sequence:
         """Checks and tokenises on the caller's thread, so that the engine's is kept for compute."""
-        options = read_options(request, self.network.vocab_size)
+        options = read_options(request, self.executor.vocab_size)
         encoded = self.prompts.encode(request)
         detokenizer, parser, constraint = self._outputs.prepare(request, encoded.text)
-        kind, vision = self.network.state_kind(), self.network.vision
+        kind, vision = self.executor.state_kind(), self.executor.vision
         if not kind.is_reusable:
             context = context._replace(policy=ReusePolicy.never(), layers=None)
         plans_checkpoints = (
             kind.has_checkpoints and context.policy.kind is not ReusePolicyKind.NEVER
         )
         forecast = context.forecast() if plans_checkpoints else ()
-        return Job(
+        return Sequence(
             prompt=encoded.ids,
             context=context,
             options=options,
-            max_tokens=min(options.max_tokens, self.network.context_tokens - len(encoded.ids)),
+            max_tokens=min(options.max_tokens, self.executor.context_tokens - len(encoded.ids)),
             eos_ids=self._eos_ids,
             resume_points=self.prompts.resume_points(request, encoded, forecast)
             if plans_checkpoints
@@ -83,37 +83,37 @@ class LocalModel(ForkSafe):
             found=None if kind.is_reusable else Probe(len(encoded.ids), miss=Reason.NOT_APPLICABLE),
         )
 
-    def start(self, job: Job, spec: StateSpec) -> Events:
-        if isinstance(self.network, KernelNetwork) and self.network.draft_costs:
-            self._add_drafter(job, self.network.draft_costs)
-        self._post(job, job.context, spec)
-        return job.read_events()
+    def start(self, seq: Sequence, spec: StateSpec) -> Events:
+        if isinstance(self.executor, KernelExecutor) and self.executor.draft_costs:
+            self._add_drafter(seq, self.executor.draft_costs)
+        self._post(seq, seq.context, spec)
+        return seq.read_events()
 
-    def _add_drafter(self, job: Job, costs: Costs) -> None:
-        context, replies = job.context, []
+    def _add_drafter(self, seq: Sequence, costs: Costs) -> None:
+        context, replies = seq.context, []
         # A reply's first and last tokens are never drafted.
-        if context.stored_replies and job.max_tokens > 2:
+        if context.stored_replies and seq.max_tokens > 2:
             with self.lock:
                 if context.cache not in self._earlier:
                     self._earlier[context.cache] = EarlierReplies()
                 earlier = self._earlier[context.cache]
             context.cache.add_mirror(earlier)
-            owner, prompt = (context.identity, context.namespace), sketch(job.keyed_history)
+            owner, prompt = (context.identity, context.namespace), sketch(seq.keyed_history)
             replies = earlier.closest(owner, prompt, stored_exchanges(context))
-            job.remember = partial(earlier.add, owner, prompt)
-        job.drafter = Drafter(job.prompt, replies, costs)
+            seq.remember = partial(earlier.add, owner, prompt)
+        seq.drafter = Drafter(seq.prompt, replies, costs)
 
     def foresee(self, context: Context, spec: StateSpec) -> None:
         self._post(context, context, spec)
 
-    def _post(self, news: Job | Context, context: Context, spec: StateSpec) -> None:
-        cache = context.cache.coordinator(spec, self.network.make_pool)
+    def _post(self, news: Sequence | Context, context: Context, spec: StateSpec) -> None:
+        cache = context.cache.coordinator(spec, self.executor.make_pool)
         with self.lock:
             if cache not in self._engines:
                 self._engines[cache] = Engine(
                     Scheduler(cache),
-                    Foresight(cache, self.prompts),
-                    partial(self.network.make_runner, spec, cache.pool),
+                    Prefetcher(cache, self.prompts),
+                    partial(self.executor.make_runner, spec, cache.pool),
                     self._speed,
                     self.lock,
                     partial(self._retire, cache),

@@ -8,8 +8,8 @@ from functools import cache
 from typing import NamedTuple
 
 _PACKED = struct.Struct(">2I3Q")
-GENERAL_LAYOUT_VERSION = 1
-"""Raise it with any change to how the general runner lays out state."""
+TRANSFORMERS_LAYOUT_VERSION = 1
+"""Raise it with any change to how the `transformers` runner lays out state."""
 
 
 class Maker(enum.IntEnum):
@@ -42,8 +42,8 @@ class StateKind(NamedTuple):
 
 
 @cache
-def general_numerics() -> str:
+def transformers_numerics() -> str:
     from importlib.metadata import version
 
     libraries = " ".join(f"{name} {version(name)}" for name in ("transformers", "torch"))
-    return f"{libraries} v{GENERAL_LAYOUT_VERSION}"
+    return f"{libraries} v{TRANSFORMERS_LAYOUT_VERSION}"

@@ -100,17 +100,17 @@ class ParallelBackend(LocalBackend):
 
     def open(self, name: str, context: Context) -> tuple[GroupModel, StateSpec]:
         model = cast("GroupModel", self._model(name, context))
-        return model, self._spec(model.network.state_kind(), context)
+        return model, self._spec(model.executor.state_kind(), context)
 
     def _open(self, name: str) -> GroupModel:
+        from continuum.backends.parallel.executor import GroupExecutor
         from continuum.backends.parallel.model import GroupModel
-        from continuum.backends.parallel.network import GroupNetwork
 
         if self.rank:
             raise InvalidRequest(f"only rank 0 takes calls; rank {self.rank} must `follow`")
         files = self._files[name]
-        network = GroupNetwork(portable_name(name), files, self.device, self._group, self.stats)
-        return GroupModel(files, self.device, network, self._prefiller)
+        executor = GroupExecutor(portable_name(name), files, self.device, self._group, self.stats)
+        return GroupModel(files, self.device, executor, self._prefiller)
 
     def _spec(self, kind: StateKind, context: Context) -> StateSpec:
         spec, ranks = super()._spec(kind, context), self._group.ranks

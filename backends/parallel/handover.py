@@ -1,7 +1,7 @@
 """The decoding group's side: has another prefill a prompt, then takes the state over.
 
 The caller's thread waits for the prefill, so the engine decodes on. The engine's own thread only
-receives, once the job has its pages. Whatever fails, the prompt is computed here.
+receives, once the sequence has its pages. Whatever fails, the prompt is computed here.
 """
 
 from __future__ import annotations
@@ -9,17 +9,18 @@ from __future__ import annotations
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-from continuum.backends.local.job import Job
-from continuum.backends.parallel.network import GroupNetwork, GroupPool
+from continuum.backends.local.engine.sequence import Sequence
+from continuum.backends.parallel.executor import GroupExecutor, GroupPool
+from continuum.backends.parallel.rpc import VERSION, Connection, block_keys, parse_address
 from continuum.backends.parallel.stats import GroupStats
-from continuum.backends.parallel.talk import VERSION, Talk, block_keys, parse_address
 from continuum.calls import Delta, Reason, Tier, usage_of
-from continuum.context import PAGE_TOKENS, ContextCacheRequest, Hold, StateSpec
+from continuum.context import PAGE_TOKENS, ContextCacheRequest, Lease, StateSpec
 from continuum.errors import warn
 from continuum.protocols import Finished, Probe, StateStore
 from continuum.transfer import CacheState, TransferError
@@ -34,23 +35,25 @@ class Prefiller:
         self.stats = stats
         self.link: str | None = None
         self.receiving = threading.Lock()
-        self._trouble: str | None = None
+        self._last_error: str | None = None
         self._resumes_at = 0.0
 
     @property
-    def is_shunned(self) -> bool:
+    def is_backing_off(self) -> bool:
         return time.monotonic() < self._resumes_at
 
     @contextmanager
-    def asking(self, matter: str, **details: Any) -> Iterator[Talk]:
+    def calling(self, method: str, **details: Any) -> Iterator[Connection]:
         with closing(
-            Talk(socket.create_connection((self.host, self._port), self.timeout), self.timeout)
-        ) as talk:
-            talk.say(version=VERSION, matter=matter, timeout=self.timeout, **details)
-            yield talk
+            Connection(
+                socket.create_connection((self.host, self._port), self.timeout), self.timeout
+            )
+        ) as connection:
+            connection.send(version=VERSION, matter=method, timeout=self.timeout, **details)
+            yield connection
 
     @contextmanager
-    def forgiving(self) -> Iterator[None]:
+    def falling_back(self) -> Iterator[None]:
         """A failure costs a warning. After a time-out, the group is left alone for another."""
         began = time.monotonic()
         try:
@@ -59,51 +62,51 @@ class Prefiller:
             self.stats.add(failed_handovers=1)
             if time.monotonic() - began >= self.timeout:
                 self._resumes_at = time.monotonic() + self.timeout
-            if str(error) != self._trouble:
-                self._trouble = str(error)
+            if str(error) != self._last_error:
+                self._last_error = str(error)
                 warn(f"prefilling here, since the group at {self.address} failed: {error}")
 
     def succeeded(self, num_tokens: int, size_bytes: int) -> None:
-        self._trouble = None
+        self._last_error = None
         self.stats.add(tokens_received=num_tokens, bytes_received=size_bytes)
 
     def clear(self, namespace: str | None, model: str | None) -> None:
         try:
-            with self.asking("clear", namespace=namespace, identity=model) as talk:
-                talk.hear()
+            with self.calling("clear", namespace=namespace, identity=model) as connection:
+                connection.receive()
         except (TransferError, OSError) as error:
             warn(f"the group at {self.address} could not be told to forget: {error}")
 
 
 class Handover(StateStore):
-    """One job's layer tier: the session's own, and beyond it the prefilling group."""
+    """One sequence's layer tier: the session's own, and beyond it the prefilling group."""
 
-    def __init__(self, peer: Prefiller, job: Job, network: GroupNetwork, model: str) -> None:
-        self._peer, self._network, self._layers = peer, network, job.context.layers
+    def __init__(self, peer: Prefiller, seq: Sequence, executor: GroupExecutor, model: str) -> None:
+        self._peer, self._executor, self._layers = peer, executor, seq.context.layers
         self._about: dict[str, Any] = {
             "model": model,
-            "identity": job.context.identity,
-            "namespace": job.context.namespace,
-            "layout": asdict(network.layout),
-            "tokens": job.prompt,
+            "identity": seq.context.identity,
+            "namespace": seq.context.namespace,
+            "layout": asdict(executor.layout),
+            "tokens": seq.prompt,
         }
         self._prefill: dict[str, Any] = {}
         self._has_received = False
 
-    def prefill(self, job: Job) -> bool:
-        points = sorted(job.resume_points)
+    def prefill(self, seq: Sequence) -> bool:
+        points = sorted(seq.resume_points)
         with (
-            self._peer.forgiving(),
-            self._peer.asking("prefill", resume_points=points, **self._about) as talk,
+            self._peer.falling_back(),
+            self._peer.calling("prefill", resume_points=points, **self._about) as connection,
         ):
-            self._prefill = talk.hear(on_beat=job.context.cancellation.check)
+            self._prefill = connection.receive(on_heartbeat=seq.context.cancellation.check)
         return bool(self._prefill)
 
     def restore(self, request: ContextCacheRequest, slot: int) -> bool:
         is_sound = self._layers.restore(request, slot) if self._layers else True
         lacking_tokens = len(self._about["tokens"]) - 1 - request.computed_length(slot)
-        if lacking_tokens > 0 and not self._peer.is_shunned:
-            with self._peer.receiving, self._peer.forgiving():
+        if lacking_tokens > 0 and not self._peer.is_backing_off:
+            with self._peer.receiving, self._peer.falling_back():
                 self._receive(request, slot)
         return is_sound
 
@@ -111,8 +114,8 @@ class Handover(StateStore):
         peer, pool, had = self._peer, request.coordinator.pool, request.computed_length(slot)
         assert isinstance(pool, GroupPool)
         link, peer.link = peer.link, None  # only a transfer that ends well leaves it sound
-        with peer.asking("send", link=link, **self._about) as talk:
-            offer = talk.hear()
+        with peer.calling("send", link=link, **self._about) as connection:
+            offer = connection.receive()
             name, first = offer["link"]["name"], had // PAGE_TOKENS
 
             def fill(pages: list[int], state_handle: int | None) -> bool:
@@ -124,7 +127,7 @@ class Handover(StateStore):
                     "state": state_handle,
                     "num_cached": first,
                 }
-                talk.say(accepts=True)
+                connection.send(accepts=True)
                 size_bytes = pool.transfer(
                     False,
                     offer["link"] | {"host": peer.host, "living": [name]},
@@ -134,13 +137,13 @@ class Handover(StateStore):
                 peer.succeeded(offer["length"] - had, size_bytes)
                 return True
 
-            is_exact = offer["arithmetic"] == self._network.arithmetic
+            is_exact = offer["arithmetic"] == self._executor.arithmetic
             if request.receive(slot, offer["length"], fill, is_exact):
                 peer.link, self._has_received = name, True
             else:
-                talk.say(accepts=False)
+                connection.send(accepts=False)
 
-    def honest(self, event: Delta | Finished, is_hybrid: bool) -> Delta | Finished:
+    def corrected(self, event: Delta | Finished, is_hybrid: bool) -> Delta | Finished:
         """What the other group computed for this call was moved, not saved."""
         if not self._has_received:
             return event
@@ -162,14 +165,14 @@ class Handover(StateStore):
             seconds_saved=theirs["seconds_saved"],
         )
 
-    def probe(self, spec: StateSpec, namespace: str, tokens: Sequence[int]) -> tuple[int, int]:
+    def probe(self, spec: StateSpec, namespace: str, tokens: abc.Sequence[int]) -> tuple[int, int]:
         return self._layers.probe(spec, namespace, tokens) if self._layers else (0, 0)
 
-    def save(self, hold: Hold) -> None:
+    def save(self, lease: Lease) -> None:
         if self._layers:
-            self._layers.save(hold)
+            self._layers.save(lease)
         else:
-            hold.release()
+            lease.release()
 
     def flush(self) -> None:
         if self._layers:

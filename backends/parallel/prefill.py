@@ -11,8 +11,14 @@ from dataclasses import asdict
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 from typing import TYPE_CHECKING, Any, Self
 
-from continuum.backends.parallel.network import GroupPool
-from continuum.backends.parallel.talk import BEAT_SECONDS, VERSION, Talk, block_keys, parse_address
+from continuum.backends.parallel.executor import GroupPool
+from continuum.backends.parallel.rpc import (
+    HEARTBEAT_SECONDS,
+    VERSION,
+    Connection,
+    block_keys,
+    parse_address,
+)
 from continuum.backends.standalone import Standalone
 from continuum.calls import Request
 from continuum.context.spec import pages_for
@@ -58,10 +64,10 @@ class PrefillServer(ThreadingTCPServer):
         except OSError as error:
             raise InvalidRequest(f"cannot listen on {address}: {error}") from error
         self.address = f"{address.rpartition(':')[0]}:{self.server_address[1]}"
-        threading.Thread(target=self.serve_forever, args=[BEAT_SECONDS], daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[HEARTBEAT_SECONDS], daemon=True).start()
 
     def close(self) -> None:
-        """Finishes the matters in hand."""
+        """Finishes the calls in progress."""
         self.shutdown()
         self.server_close()
 
@@ -72,16 +78,18 @@ class PrefillServer(ThreadingTCPServer):
         self.close()
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        with closing(Talk(request, timeout=10)) as talk, suppress(OSError):
+        with closing(Connection(request, timeout=10)) as connection, suppress(OSError):
             try:
-                asked = talk.hear()
+                asked = connection.receive()
                 if asked.get("version") != VERSION:
                     raise TransferError(f"it speaks version {VERSION}, not {asked.get('version')}")
                 request.settimeout(timeout := min(asked["timeout"], MAX_TIMEOUT))
-                matters = {"prefill": self._prefill, "send": self._send, "clear": self._clear}
-                matters[asked["matter"]](talk, {**asked, "timeout": timeout})
+                methods = {"prefill": self._prefill, "send": self._send, "clear": self._clear}
+                methods[asked["matter"]](connection, {**asked, "timeout": timeout})
             except Exception as error:
-                talk.say(error=str(error) if isinstance(error, ContinuumError) else describe(error))
+                connection.send(
+                    error=str(error) if isinstance(error, ContinuumError) else describe(error)
+                )
 
     def _admit(self, asked: dict[str, Any]) -> tuple[str, Context]:
         """Refuses another model or a layout that does not fit, before any work is done."""
@@ -89,28 +97,28 @@ class PrefillServer(ThreadingTCPServer):
             served = ", ".join(self._names.values())
             raise TransferError(f"it does not have this model; it has {served}")
         context = self._standalone.context(name, asked["identity"], asked["namespace"])
-        ours = self._backend.open(name, context)[0].network.layout
+        ours = self._backend.open(name, context)[0].executor.layout
         theirs = CacheState.from_dict(asked["layout"])
         if reason := create_cache_formatter().why_unsupported(ours, theirs):
             raise TransferError(reason)
         return name, context
 
-    def _prefill(self, talk: Talk, asked: dict[str, Any]) -> None:
+    def _prefill(self, connection: Connection, asked: dict[str, Any]) -> None:
         name, context = self._admit(asked)
         model, spec = self._backend.open(name, context)
         request = Request(name, [], {"max_tokens": 1, "temperature": 0}, asked["tokens"])
-        job = model.prepare(request, context, self._backend.threads)
-        job.resume_points = set(map(int, asked["resume_points"]))
-        with _beating(talk, context.cancellation.request):
-            *_, end = model.start(job, spec)
+        seq = model.prepare(request, context, self._backend.threads)
+        seq.resume_points = set(map(int, asked["resume_points"]))
+        with _heartbeats(connection, context.cancellation.request):
+            *_, end = model.start(seq, spec)
         assert isinstance(end, Finished) and end.state
-        talk.say(
+        connection.send(
             state=asdict(end.state),
             **{name: getattr(end, name) for name in ("prefix_hit_len", "compute_steps")},
             **{name: getattr(end, name) for name in ("seconds", "seconds_saved")},
         )
 
-    def _send(self, talk: Talk, asked: dict[str, Any]) -> None:
+    def _send(self, connection: Connection, asked: dict[str, Any]) -> None:
         """Offers what is cached of the prompt. Nothing was kept for it since its prefill."""
         name, context = self._admit(asked)
         model, spec = self._backend.open(name, context)
@@ -118,54 +126,54 @@ class PrefillServer(ThreadingTCPServer):
         with cache.lock:
             match, plan = cache.match(namespace, tokens), cache.plan(namespace, tokens)
             length, checkpoint = cache.resume_point(tokens, match, plan)
-            hold = cache.hold(namespace, tokens[:length])
+            lease = cache.lease_prefix(namespace, tokens[:length])
         try:
             state = {
                 "model": asked["model"],
                 "namespace": namespace,
                 "keys": block_keys(tokens[:length]),
-                "blocks": [page.block.handle for page in hold.items[: pages_for(length)]],
+                "blocks": [page.block.handle for page in lease.items[: pages_for(length)]],
                 "state": checkpoint and checkpoint.block.handle,
             }
-            with self._linked(talk, asked) as link:
-                network = model.network
-                offer = {"layout": asdict(network.layout), "arithmetic": network.arithmetic}
-                talk.say(length=length, link=link, **offer)
-                if talk.hear()["accepts"]:
+            with self._linked(connection, asked) as link:
+                executor = model.executor
+                offer = {"layout": asdict(executor.layout), "arithmetic": executor.arithmetic}
+                connection.send(length=length, link=link, **offer)
+                if connection.receive()["accepts"]:
                     assert isinstance(cache.pool, GroupPool)
                     cache.pool.transfer(True, link, CacheState.from_dict(asked["layout"]), state)
                     self._links[link["name"]] = None
         finally:
-            hold.release()
+            lease.release()
 
     @contextmanager
-    def _linked(self, talk: Talk, asked: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _linked(self, connection: Connection, asked: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The caller's link if it is still sound, else a place to make one. One sends at a time."""
         if not self._sending.acquire(timeout=asked["timeout"]):
             raise TransferError("it is busy sending to another group")
         try:
             link = {"name": asked["link"], "timeout": asked["timeout"]}
             if self._links.pop(link["name"], False) is False:
-                store = host_store(talk.connection.getsockname()[0], timeout=asked["timeout"])
+                store = host_store(connection.socket.getsockname()[0], timeout=asked["timeout"])
                 link |= {"name": secrets.token_hex(8), "host": store.host, "port": store.port}
             self._links = dict.fromkeys(list(self._links)[1 - MAX_LINKS :])
             yield link | {"living": [*self._links, link["name"]]}
         finally:
             self._sending.release()
 
-    def _clear(self, talk: Talk, asked: dict[str, Any]) -> None:
+    def _clear(self, connection: Connection, asked: dict[str, Any]) -> None:
         self._standalone.cache.clear(namespace=asked["namespace"], model=asked["identity"])
-        talk.say()
+        connection.send()
 
 
 @contextmanager
-def _beating(talk: Talk, on_hang_up: Callable[[], object]) -> Iterator[None]:
+def _heartbeats(connection: Connection, on_hang_up: Callable[[], object]) -> Iterator[None]:
     has_ended = threading.Event()
 
     def beat() -> None:
         try:
-            while not has_ended.wait(BEAT_SECONDS):
-                talk.beat()
+            while not has_ended.wait(HEARTBEAT_SECONDS):
+                connection.heartbeat()
         except OSError:
             on_hang_up()
 

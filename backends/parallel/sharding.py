@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from continuum.backends.local.architecture import Architecture
-from continuum.backends.local.files import ModelFiles
 from continuum.backends.local.kernels.interface import Kernels, Matrix
-from continuum.backends.local.weights import Linear, Tensors, Weights
+from continuum.backends.local.loading.folder import ModelFiles
+from continuum.backends.local.loading.weights import Linear, Tensors, Weights
+from continuum.backends.local.models.architecture import Architecture
 from continuum.context import PAGE_TOKENS
 from continuum.errors import InvalidRequest
 from continuum.transfer import CacheState, RecurrentState

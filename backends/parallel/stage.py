@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from continuum.backends.local import models
-from continuum.backends.local.files import ModelFiles
 from continuum.backends.local.kernels.interface import Array, Kernels, Matrix
+from continuum.backends.local.loading.folder import ModelFiles
 from continuum.backends.local.models.decoder import Batch
 from continuum.backends.parallel.ranks import Channel, Ranks
 from continuum.backends.parallel.sharding import PartialMatrix, ShardedWeights, Sharding

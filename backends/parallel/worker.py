@@ -10,11 +10,11 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from continuum.backends.local.architecture import read_architecture
 from continuum.backends.local.device import Device
-from continuum.backends.local.files import ModelFiles, find_folder
+from continuum.backends.local.loading.folder import ModelFiles, find_folder
+from continuum.backends.local.models.architecture import read_architecture
 from continuum.backends.local.models.decoder import Decoder
-from continuum.backends.local.runner import Chunk, Runner
+from continuum.backends.local.runners.kernels import Chunk, Runner
 from continuum.backends.parallel.ranks import Ranks
 from continuum.backends.parallel.shard import Shard
 from continuum.backends.parallel.sharding import Sharding

@@ -1,1 +1,1 @@
-"""The GPU path, checked and timed on one card: python -m benchmarks.gpu"""
+"""The GPU path, checked and timed on one GPU: python -m benchmarks.gpu"""

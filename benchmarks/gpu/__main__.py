@@ -1,7 +1,7 @@
 """Checks and times the GPU path within eight minutes, on seeded weights and with no network.
 
-It needs 70 GB on the card and 20 GB in the temporary folder. Each part has a process of its own, so
-one that hangs or faults the card leaves the others their turn. It exits with 1 if a check failed.
+It needs 70 GB on the GPU and 20 GB in the temporary folder. Each part has a process of its own, so
+one that hangs or faults the GPU leaves the others their turn. It exits with 1 if a check failed.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ def run_part(part: str, scale: Scale, report: Report, folder: Path) -> None:
     from benchmarks.gpu.clock import Clock
     from benchmarks.gpu.engine import EngineBench
     from benchmarks.gpu.kernels import KernelBench
-    from continuum.backends.local.kernels.card import open_card
+    from continuum.backends.local.kernels.gpu import open_gpu
 
-    clock = Clock(open_card(0 if scale.is_real else None), scale)
+    clock = Clock(open_gpu(0 if scale.is_real else None), scale)
     if part in ("kernels", "tiles"):
         KernelBench(clock, scale, report).run(sweeps_tiles=part == "tiles")
     else:
@@ -67,7 +67,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--json", type=Path, help="a file for every finding, a line each")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="the limit for all parts")
-    parser.add_argument("--rehearse", action="store_true", help="tiny shapes, with no card")
+    parser.add_argument("--rehearse", action="store_true", help="tiny shapes, with no GPU")
     parser.add_argument("--work-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(SHARES):
@@ -79,12 +79,12 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     if not options.rehearse:
         from continuum import InvalidRequest
-        from continuum.backends.local.gpu.hardware import find_gpu
+        from continuum.backends.local.runners.gpu.hardware import find_gpu
 
         try:
             find_gpu(0)
         except InvalidRequest as error:
-            parser.exit(2, f"{error}. With --rehearse, the benchmark runs without a card.\n")
+            parser.exit(2, f"{error}. With --rehearse, the benchmark runs without a GPU.\n")
     with tempfile.TemporaryDirectory() as scratch:
         file = options.json or Path(scratch) / "findings.jsonl"
         parts = options.parts or DEFAULT_PARTS

@@ -1,4 +1,4 @@
-"""Times work on a card, and measures what the card can do at most."""
+"""Times work on a GPU, and measures what the GPU can do at most."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.scale import Scale
-from continuum.backends.local.kernels.card import Card
+from continuum.backends.local.kernels.gpu import Gpu
 
 Work = Callable[[], Tensor]
 
 
 class Clock:
-    def __init__(self, card: Card, scale: Scale) -> None:
-        self.card, self._scale = card, scale
-        self._generator = torch.Generator(card.device).manual_seed(0)
+    def __init__(self, gpu: Gpu, scale: Scale) -> None:
+        self.gpu, self._scale = gpu, scale
+        self._generator = torch.Generator(gpu.device).manual_seed(0)
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Never zeros: a card multiplies those faster."""
-        like = {"dtype": dtype or self.card.dtype, "device": self.card.device}
+        """Never zeros: a GPU multiplies those faster."""
+        like = {"dtype": dtype or self.gpu.dtype, "device": self.gpu.device}
         return torch.randn(shape, generator=self._generator, **like)
 
     def copies(self, tensor: Tensor) -> list[Tensor]:
@@ -34,13 +34,13 @@ class Clock:
     def launched(self, work: Callable[[], object], times: int = 1) -> float:
         """Median seconds, with what it costs to launch the work from Python."""
         figures = []
-        with self.card.working():
+        with self.gpu.working():
             for _ in range(self._scale.rounds + self._scale.is_real):
-                self.card.synchronize()
+                self.gpu.synchronize()
                 began = time.perf_counter()
                 for _ in range(times):
                     work()
-                self.card.synchronize()
+                self.gpu.synchronize()
                 figures.append((time.perf_counter() - began) / times)
         return statistics.median(figures[-self._scale.rounds :])
 
@@ -53,15 +53,15 @@ class Clock:
                 result = work()
             return result
 
-        with self.card.working():
+        with self.gpu.working():
             turns[0]()
-            graph = self.card.capture(all_turns, None)
+            graph = self.gpu.capture(all_turns, None)
         return self.launched(graph.replay, replays) / (len(turns) * repeats)
 
     @cached_property
     def bytes_per_second(self) -> float:
         """Of a large copy, read and written."""
-        with self.card.working():
+        with self.gpu.working():
             source = self.random(2 * self._scale.past_cache_bytes)
             copy = partial(torch.empty_like(source).copy_, source)
             return 2 * source.nbytes / self.launched(copy, 20)
@@ -69,7 +69,7 @@ class Clock:
     @cached_property
     def flops(self) -> float:
         side = self._scale.square
-        with self.card.working():
+        with self.gpu.working():
             product = partial(torch.mm, self.random(side, side), self.random(side, side).T)
             return 2 * side**3 / self.launched(product, 10)
 

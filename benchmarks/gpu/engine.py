@@ -1,4 +1,4 @@
-"""A seeded model through `Session`, beside `transformers` on the same card and weights."""
+"""A seeded model through `Session`, beside `transformers` on the same GPU and weights."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ class EngineBench:
             step("Log-probabilities against transformers in fp32", self._accuracy)
             step("Through a store", self._restart)
             if self._scale.is_real:
-                step("A budget beyond the card", self._out_of_memory)
-            step("Where the card's time goes", self._profile)  # last: it slows later launches
+                step("A budget beyond the GPU", self._out_of_memory)
+            step("Where the GPU's time goes", self._profile)  # last: it slows later launches
 
     def _new_session(self, memory: str) -> Session:
         index = KVCacheIndex(memory=memory)
@@ -57,12 +57,12 @@ class EngineBench:
         return [self._generator.randrange(self._config["vocab_size"]) for _ in range(count)]
 
     def _load(self) -> None:
-        card = self._clock.card
+        gpu = self._clock.gpu
         transformers.logging.disable_progress_bar()
         torch.manual_seed(0)
-        with card.device, torch.no_grad():
+        with gpu.device, torch.no_grad():
             config = transformers.AutoConfig.for_model(**self._config)
-            self._peer = transformers.AutoModelForCausalLM.from_config(config, dtype=card.dtype)
+            self._peer = transformers.AutoModelForCausalLM.from_config(config, dtype=gpu.dtype)
             for name, weight in self._peer.eval().named_parameters():
                 if name.endswith("A_log"):
                     weight.uniform_(-7, -4)  # slow decay, so that a lost state shows
@@ -154,7 +154,7 @@ class EngineBench:
 
     def _decode(self) -> None:
         scale, [cache] = self._scale, self._session.cache().coordinators()
-        weight_bytes = sum(self._weights()) * self._clock.card.dtype.itemsize
+        weight_bytes = sum(self._weights()) * self._clock.gpu.dtype.itemsize
         for count, length in ((1, scale.short), (1, scale.long), (scale.short, scale.short)):
 
             def measure(generate: Generate, count: int = count, length: int = length) -> float:
@@ -225,9 +225,9 @@ class EngineBench:
             prompts, count = [self._tokens(case[0])], case[1]
             with torch.profiler.profile() as profile:
                 seconds = self._seconds(self._ours, prompts, count)
-            on_card = [e for e in profile.key_averages() if e.device_type.name == "CUDA"]
-            times = {event.key[:24]: event.self_device_time_total / count for event in on_card}
+            on_gpu = [e for e in profile.key_averages() if e.device_type.name == "CUDA"]
+            times = {event.key[:24]: event.self_device_time_total / count for event in on_gpu}
             top = sorted(times, key=times.__getitem__, reverse=True)[:7]
-            text = f"{1e6 * seconds / count:.0f} us a pass, {sum(times.values()):.0f} on the card: "
+            text = f"{1e6 * seconds / count:.0f} us a pass, {sum(times.values()):.0f} on the GPU: "
             text += ", ".join(f"{key.removesuffix('_kernel')} {times[key]:.0f}" for key in top)
             self._report.add("engine", f"profile of {name}", text, microseconds=times)

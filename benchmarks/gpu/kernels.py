@@ -17,16 +17,16 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.gpu.clock import Clock
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.scale import Scale
-from continuum.backends.local.gpu.pool import DevicePool
-from continuum.backends.local.gpu.startup import load_kernels
 from continuum.backends.local.kernels.interface import STRIP, AttentionShape, GdnShape, Positions
 from continuum.backends.local.kernels.triton import TritonKernels
 from continuum.backends.local.kernels.triton.check import ROUNDED, relative_error
 from continuum.backends.local.kernels.triton.matmul import TILES, Tile, choose_tile
 from continuum.backends.local.kernels.triton.tables import NOWHERE, Recurrences
+from continuum.backends.local.runners.gpu.pool import DevicePool
+from continuum.backends.local.runners.gpu.startup import load_kernels
 from continuum.context.spec import PAGE_TOKENS, StateSpec, pages_for
 
-HEADING = "(microseconds; times torch's speed; share of the card's limit; relative error)"
+HEADING = "(microseconds; times torch's speed; share of the GPU's limit; relative error)"
 LONG_SUM = 1e-3
 """The relative error allowed in fp32 over thousands of terms. Tensor cores round towards zero."""
 OTHER_TILES = (
@@ -39,8 +39,8 @@ OTHER_TILES = (
 
 class KernelBench:
     def __init__(self, clock: Clock, scale: Scale, report: Report) -> None:
-        self._clock, self._scale, self._report, self._card = clock, scale, report, clock.card
-        self._kernels = TritonKernels(clock.card)  # timed even if the self-check fails
+        self._clock, self._scale, self._report, self._gpu = clock, scale, report, clock.gpu
+        self._kernels = TritonKernels(clock.gpu)  # timed even if the self-check fails
 
     def run(self, sweeps_tiles: bool) -> None:
         steps = {"Self-check": self._check_self}
@@ -54,22 +54,22 @@ class KernelBench:
                 "Convolution and GDN, beside the torch code of transformers": self._recurrence,
                 "Pages to and from the host": self._transfers,
             }
-        with self._card.working():
+        with self._gpu.working():
             for title, step in steps.items():
                 self._report.step(title, step)
 
     def _check_self(self) -> None:
         clock, is_real = self._clock, self._scale.is_real
-        name = torch.cuda.get_device_name(self._card.device) if is_real else "no card"
+        name = torch.cuda.get_device_name(self._gpu.device) if is_real else "no GPU"
         limits = f"{clock.bytes_per_second / 1e9:.0f} GB/s, {clock.flops / 1e12:.0f} TFLOP/s"
         versions = f"torch {torch.__version__}, triton {triton.__version__}"
-        self._report.add("card", name, f"measured {limits}; {versions}")
-        began, kernels = time.perf_counter(), load_kernels("triton", self._card.device.index)
+        self._report.add("gpu", name, f"measured {limits}; {versions}")
+        began, kernels = time.perf_counter(), load_kernels("triton", self._gpu.device.index)
         assert isinstance(kernels, TritonKernels)
         self._kernels, dropped = kernels, [tuple(t) for t in TILES if t not in kernels.tiles]
         self._report.check("self-check", True, f"{time.perf_counter() - began:.0f} s")
         given_up = f"tiles {dropped}, split attention: {not kernels.splits_attention}"
-        self._report.add("card", "given up to stay exact", given_up)
+        self._report.add("gpu", "given up to stay exact", given_up)
 
     def _row(
         self, name: str, ours: float, theirs: float, floor: float, error: float, limit: float
@@ -115,11 +115,11 @@ class KernelBench:
             weights = clock.copies(clock.random(outputs, inputs))
             for rows in (1, scale.short, 8 * scale.short, scale.long)[: 2 if "head" in name else 4]:
                 x, times = clock.random(rows, inputs), {}
-                chosen = choose_tile(self._kernels.tiles, rows, outputs, self._card.processors)
+                chosen = choose_tile(self._kernels.tiles, rows, outputs, self._gpu.processors)
                 expected = self._kernels.linear(x, weights[0])
                 near = [t for t in (*TILES, *OTHER_TILES) if 0.5 <= t.rows / chosen.rows <= 2]
                 for tile in near:
-                    linear = TritonKernels(self._card, [tile]).linear
+                    linear = TritonKernels(self._gpu, [tile]).linear
                     try:
                         note = "" if torch.equal(linear(x, weights[0]), expected) else " other bits"
                     except OutOfResources:
@@ -215,7 +215,7 @@ class KernelBench:
         taps, a_log, dt_bias = random(shape.taps, shape.channels), random(heads) - 4, random(heads)
         start = random(count, shape.state_floats)
         sequences = np.array([[n * new, new, n] for n in range(count)], np.int32)
-        runs = Recurrences(*map(self._card.upload, (sequences, np.full(rows, NOWHERE, np.int32))))
+        runs = Recurrences(*map(self._gpu.upload, (sequences, np.full(rows, NOWHERE, np.int32))))
 
         def ours(states: Tensor) -> Tensor:
             return self._kernels.recur(runs, qkv, a, b, taps, a_log, dt_bias, states, shape)
@@ -262,7 +262,7 @@ class KernelBench:
 
     def _transfers(self) -> None:
         config, count = self._scale.dense, pages_for(self._scale.long)
-        layer_bytes = self._kernels.page_elements(_heads(config)) * self._card.dtype.itemsize
+        layer_bytes = self._kernels.page_elements(_heads(config)) * self._gpu.dtype.itemsize
         spec = StateSpec("", "", config["num_hidden_layers"], layer_bytes)
         pool, generator = (
             DevicePool(spec, count * spec.page_bytes, self._kernels),
@@ -279,7 +279,7 @@ class KernelBench:
             while len(returned) < count:
                 returned.extend(pool.read_ahead(False, range(len(returned), count)))
 
-        bus = partial(self._card.download, pool.slab.blocks[False])
+        bus = partial(self._gpu.download, pool.slab.blocks[False])
         for name, work in {"write": write, "read": read, "one pinned copy": bus}.items():
             speed = count * spec.page_bytes / self._clock.launched(work) / 1e9
             self._report.add("transfer", f"{name}, {count} pages", f"{speed:.1f} GB/s", value=speed)

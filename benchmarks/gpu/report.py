@@ -50,7 +50,7 @@ def summarize(file: Path) -> bool:
     checks = [each for each in findings if each["kind"] == "check"]
     failed = [each for each in checks if not each["passed"]]
     print("\nSummary")
-    for each in [f for f in findings if f["kind"] in ("card", "engine", "target")] + failed:
+    for each in [f for f in findings if f["kind"] in ("gpu", "engine", "target")] + failed:
         print(f"  {each['part']:8} {each['name']:44} {each['text']}")
     print(f"  {len(checks) - len(failed)} of {len(checks)} checks passed")
     return bool(checks) and not failed

@@ -20,7 +20,7 @@ class Scale:
     memory: str
     rounds: int
     past_cache_bytes: int
-    """More than the card's caches hold."""
+    """More than the GPU's caches hold."""
     square: int
     """The side of the product that measures the limit of arithmetic."""
 

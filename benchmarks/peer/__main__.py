@@ -19,7 +19,7 @@ from benchmarks.peer.hybrid import write_hybrid
 from benchmarks.peer.llama_cpp import LlamaCpp
 from benchmarks.peer.results import F16, OURS, Q8, Figure, markdown, plot, table
 from benchmarks.timing import MODEL
-from continuum.backends.local.files import find_folder
+from continuum.backends.local.loading.folder import find_folder
 
 PARTS = ("logs", "prefill", "decode", "hybrid")
 

@@ -16,7 +16,7 @@ from benchmarks.peer.llama_cpp import CONTEXT_TOKENS, LlamaCpp, flags
 from benchmarks.peer.results import F16, OURS, Q8, Figure
 from benchmarks.timing import peak_bytes, random_tokens, seconds, show
 from continuum import ContinuumWarning, Session
-from continuum.backends.local.prompts import Prompts
+from continuum.backends.local.chat.prompts import Prompts
 from continuum.pipeline.call import make_call
 from continuum.reporting.logs import read_requests
 

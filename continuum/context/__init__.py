@@ -1,12 +1,14 @@
 """The bookkeeping of model state, over token ids and digests. No tensors and no I/O."""
 
-from continuum.context.coordinator import ContextCacheCoordinator, Hold, Pool
+from continuum.context.coordinator import ContextCacheCoordinator, Lease, Pool
 from continuum.context.demand import CacheDemand, DecodeContext, HiddenRows
 from continuum.context.gdn import GdnCachePlan
 from continuum.context.index import KVCacheIndex
 from continuum.context.media import MediaItem
 from continuum.context.request import ContextCacheRequest
 from continuum.context.spec import PAGE_TOKENS, StateSpec
+
+Hold = Lease
 
 __all__ = [
     "PAGE_TOKENS",
@@ -18,6 +20,7 @@ __all__ = [
     "HiddenRows",
     "Hold",
     "KVCacheIndex",
+    "Lease",
     "MediaItem",
     "Pool",
     "StateSpec",

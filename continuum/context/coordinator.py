@@ -46,8 +46,8 @@ class Pool(Protocol):
         """Waits until the device has finished all that it was given."""
 
 
-class Held(NamedTuple):
-    """An entry as it was when it was held."""
+class LeasedEntry(NamedTuple):
+    """An entry as it was when it was leased."""
 
     key: bytes
     parent_key: bytes
@@ -57,12 +57,12 @@ class Held(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Hold:
+class Lease:
     """A lease on a cached prefix: its pages in order, then its checkpoints."""
 
     coordinator: ContextCacheCoordinator
     namespace: str
-    items: list[Held]
+    items: list[LeasedEntry]
     generation: int
 
     @property
@@ -83,7 +83,7 @@ class ContextCacheCoordinator:
 
     def __init__(self, spec: StateSpec, pool: Pool, budget: Budget, lock: threading.RLock) -> None:
         self.spec, self.pool, self.budget, self.lock = spec, pool, budget, lock
-        self.num_pages = self.num_checkpoints = self.num_skipped_captures = self.num_set_aside = 0
+        self.num_pages = self.num_checkpoints = self.num_skipped_captures = self.num_preempted = 0
         self._roots: dict[str, Node] = {}
         self._namespaces: dict[Node, str] = {}
         self._blocks: tuple[list[Block], list[Block]] = ([], [])  # by is_state, then by handle
@@ -314,16 +314,20 @@ class ContextCacheCoordinator:
 
     # For those who do not run a request
 
-    def hold(self, namespace: str, tokens: Sequence[int]) -> Hold:
+    def lease_prefix(self, namespace: str, tokens: Sequence[int]) -> Lease:
         """Leases what is cached of these tokens, so that it can be read at leisure."""
         with self.lock:
             match = self.match(namespace, tokens)
-            items = [Held(p.key, p.parent.key, p.tokens, p.block) for p in match.pages]
+            items = [LeasedEntry(p.key, p.parent.key, p.tokens, p.block) for p in match.pages]
             items += [
-                Held(c.key, c.anchor.key, c.tokens, c.block) for c in match.checkpoints(tokens)
+                LeasedEntry(c.key, c.anchor.key, c.tokens, c.block)
+                for c in match.checkpoints(tokens)
             ]
             self.lease(item.block for item in items)
-            return Hold(self, namespace, items, self.generation(namespace))
+            return Lease(self, namespace, items, self.generation(namespace))
+
+    hold = lease_prefix
+    num_set_aside = property(lambda self: self.num_preempted)
 
     def want(self, namespace: str, tokens: Sequence[int]) -> Entry | None:
         """Makes a pending prompt's resume point the last to be evicted, until `unwant`."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn, Self
 
 from continuum.context import adoption
-from continuum.context.coordinator import ContextCacheCoordinator, Hold
+from continuum.context.coordinator import ContextCacheCoordinator, Lease
 from continuum.context.demand import CacheDemand, DecodeContext, HiddenRows
 from continuum.context.gdn import GdnCachePlan
 from continuum.context.media import keyed_tokens
@@ -321,20 +321,23 @@ class ContextCacheRequest:
 
     # Ending
 
-    def hold(self, index: int) -> Hold:
+    def lease_prefix(self, index: int) -> Lease:
         """A lease of its own on what the slot has published, for the layer tier."""
         slot = self._slots[index]
-        return self.coordinator.hold(slot.namespace, slot.tokens[: slot.length * slot.may_publish])
+        tokens = slot.tokens[: slot.length * slot.may_publish]
+        return self.coordinator.lease_prefix(slot.namespace, tokens)
 
-    def set_aside(self, common_state_lengths: Sequence[int] | None = None) -> None:
+    def preempt(self, common_state_lengths: Sequence[int] | None = None) -> None:
         """Publishes what has been computed, so that resuming may be cheap, and finishes."""
-        self._expect("set_aside", _Phase.SETTLED)
+        self._expect("preempt", _Phase.SETTLED)
         with self.coordinator.lock:
             for index, slot in enumerate(self._slots):
                 if not slot.is_finished:
                     common = common_state_lengths[index] if common_state_lengths else None
                     self._publish(slot, self._limit(slot, common), is_finished=True)
         self.finish()
+
+    hold, set_aside = lease_prefix, preempt
 
     def finish(self) -> None:
         """Releases everything. A second call does nothing."""

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from continuum.backends.local.architecture import read_architecture
-from continuum.backends.local.files import find_folder
-from continuum.backends.local.prompts import Prompts
+from continuum.backends.local.chat.prompts import Prompts
+from continuum.backends.local.loading.folder import find_folder
+from continuum.backends.local.models.architecture import read_architecture
 from continuum.context.spec import pages_for
 from continuum.errors import InvalidRequest
 from continuum.keys import digest, one_spelling

@@ -14,7 +14,7 @@ import pytest
 from continuum import Cancelled, ContinuumWarning, InvalidRequest, KVCacheIndex, Session
 from continuum.backends import ParallelBackend
 from continuum.backends.parallel.group import Group
-from continuum.backends.parallel.talk import Talk, parse_address
+from continuum.backends.parallel.rpc import Connection, parse_address
 from continuum.concurrency import Cancellation
 from continuum.transfer import TransferError
 from continuum.transfer.distributed import DistributedConnection
@@ -212,10 +212,12 @@ def test_the_decoder_goes_on_during_a_prefill_which_can_be_cancelled(
     ],
 )
 def test_the_server_answers_nonsense_with_an_error(server, line, answer):
-    with closing(Talk(socket.create_connection(parse_address(server.address)), 60)) as talk:
-        talk.connection.sendall(line)
+    with closing(
+        Connection(socket.create_connection(parse_address(server.address)), 60)
+    ) as connection:
+        connection.socket.sendall(line)
         with pytest.raises(TransferError, match=answer):
-            talk.hear()
+            connection.receive()
 
 
 @pytest.mark.parametrize(

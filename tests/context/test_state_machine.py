@@ -83,16 +83,16 @@ class CacheMachine(RuleBasedStateMachine):
                 request.complete_decode_step(context)
 
     @has_requests
-    @rule(pick=picks, how=st.sampled_from(["cancel", "mid-step", "set aside", "hold"]))
+    @rule(pick=picks, how=st.sampled_from(["cancel", "mid-step", "preempt", "hold"]))
     def end(self, pick, how):
         request, context = self.live.pop(pick % len(self.live))
         with request:
             if how == "hold" and context.histories:
-                self.holds.append(request.hold(0))
+                self.holds.append(request.lease_prefix(0))
             elif how == "mid-step" and request not in self.prefilling:
                 request.prepare_decode_step(context, 1)
-            elif how == "set aside" and request not in self.prefilling:
-                request.set_aside()
+            elif how == "preempt" and request not in self.prefilling:
+                request.preempt()
         request.finish()
 
     @has_requests
@@ -118,7 +118,7 @@ class CacheMachine(RuleBasedStateMachine):
     def every_lease_has_an_owner(self):
         self.index.audit()
         owned = Counter(block for request, _ in self.live for block in request.leases())
-        owned.update(item.block for hold in self.holds for item in hold.items)
+        owned.update(item.block for lease in self.holds for item in lease.items)
         assert owned == Counter(
             {block: block.leases for cache in self.caches for block in cache.audit()}
         )
@@ -126,8 +126,8 @@ class CacheMachine(RuleBasedStateMachine):
     def teardown(self):
         for request, _ in self.live:
             request.abort()
-        for hold in self.holds:
-            hold.release()
+        for lease in self.holds:
+            lease.release()
         self.index.clear()
         assert self.index.budget.used_bytes == 0
         assert not any(cache.pool.blocks for cache in self.caches)

@@ -1,7 +1,7 @@
-"""Compiles every kernel for a card that is not there: python -m tests.gpu.ahead_of_time 90
+"""Compiles every kernel for a GPU that is not there: python -m tests.gpu.ahead_of_time 90
 
 The kernels are launched by their own code, at real models' shapes, on tensors with no memory. So
-what is compiled is what a card would run. It prints a JSON line for each binary.
+what is compiled is what a GPU would run. It prints a JSON line for each binary.
 """
 
 import json
@@ -16,13 +16,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from continuum.backends.local.kernels.card import Card
+from continuum.backends.local.kernels.gpu import Gpu
 from continuum.backends.local.kernels.interface import AttentionShape, GdnShape
 from continuum.backends.local.kernels.triton import TritonKernels
 from continuum.backends.local.kernels.triton.matmul import TILES
 from continuum.backends.local.kernels.triton.tables import Layout, Recurrences
 
-CARD = Card("meta", torch.bfloat16)
+GPU = Gpu("meta", torch.bfloat16)
 QWEN3, QWEN3_5 = AttentionShape(32, 8, 128), AttentionShape(8, 2, 256)
 
 
@@ -35,17 +35,17 @@ def ints(*shape):
 
 
 def launch_all():
-    kernels, x = TritonKernels(CARD), new(64, 4096)
-    weight, normed = new(4096, 4096, dtype=CARD.dtype), kernels.rms_norm(x, new(4096), 1e-6)
+    kernels, x = TritonKernels(GPU), new(64, 4096)
+    weight, normed = new(4096, 4096, dtype=GPU.dtype), kernels.rms_norm(x, new(4096), 1e-6)
     for tile in TILES:
-        TritonKernels(CARD, [tile]).linear(normed, weight, None, x)
-    kernels.linear(normed[:1, :100], new(261, 100, dtype=CARD.dtype), new(261))
+        TritonKernels(GPU, [tile]).linear(normed, weight, None, x)
+    kernels.linear(normed[:1, :100], new(261, 100, dtype=GPU.dtype), new(261))
     kernels.embed(weight, ints(64))
     kernels.gate(x, x, "silu")
     kernels.copy_blocks(ints(8, 4096), ints(8, 4096), ints(2, 2))
     for shape, frequencies, all_windows in ((QWEN3, 64, (1, 16)), (QWEN3_5, 32, (1,))):
-        q, k = (new(64, heads * shape.head_size, dtype=CARD.dtype) for heads in shape[:2])
-        cache, angles = new(9, kernels.page_elements(shape), dtype=CARD.dtype), new(64, frequencies)
+        q, k = (new(64, heads * shape.head_size, dtype=GPU.dtype) for heads in shape[:2])
+        cache, angles = new(9, kernels.page_elements(shape), dtype=GPU.dtype), new(64, frequencies)
         for windows in all_windows:
             layout = Layout(ints(64, 2), ints(4, 4), ints(9), angles, angles, windows)
             kernels.attention(q, k, k.float(), cache, layout, shape)

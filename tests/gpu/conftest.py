@@ -1,4 +1,4 @@
-"""With CUDA_VISIBLE_DEVICES=0 these tests run on that card; else in Triton's interpreter."""
+"""With CUDA_VISIBLE_DEVICES=0 these tests run on that GPU; else in Triton's interpreter."""
 
 import pytest
 
@@ -7,10 +7,10 @@ pytest.importorskip("triton")
 import torch
 
 from continuum.backends.local import device
-from continuum.backends.local.gpu import startup
-from continuum.backends.local.gpu.hardware import Gpu
-from continuum.backends.local.kernels.card import CardArrays, open_card
-from tests.gpu.support import HAS_CARD, ImitatedCard, hasten_interpreter, imitate_tensor_cores
+from continuum.backends.local.kernels.gpu import GpuArrays, open_gpu
+from continuum.backends.local.runners.gpu import startup
+from continuum.backends.local.runners.gpu.hardware import GpuInfo
+from tests.gpu.support import HAS_GPU, ImitatedGpu, hasten_interpreter, imitate_tensor_cores
 
 
 @pytest.fixture(autouse=True)
@@ -20,39 +20,39 @@ def quick_interpreter(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def new_arrays_are_full_of_nan(monkeypatch):
-    empty = CardArrays.empty
+    empty = GpuArrays.empty
 
     def poisoned(*arguments):
         array = empty(*arguments)
         with torch.utils._python_dispatch._disable_current_modes():
             return array.fill_(torch.nan)
 
-    monkeypatch.setattr(CardArrays, "empty", poisoned)
+    monkeypatch.setattr(GpuArrays, "empty", poisoned)
 
 
 @pytest.fixture(scope="session")
 def imitation():
     """One for all tests, so that its self-check runs once."""
-    return ImitatedCard()
+    return ImitatedGpu()
 
 
 @pytest.fixture
-def card(imitation, monkeypatch):
-    """The card that `device="cuda"` finds: the real one, or its imitation."""
-    if HAS_CARD:
-        return open_card(0)
+def gpu(imitation, monkeypatch):
+    """The GPU that `device="cuda"` finds: the real one, or its imitation."""
+    if HAS_GPU:
+        return open_gpu(0)
     imitate_tensor_cores(monkeypatch)
-    monkeypatch.setattr(device, "find_gpu", lambda ordinal: Gpu(ordinal, 90))
-    monkeypatch.setattr(startup, "open_card", lambda ordinal: imitation)
+    monkeypatch.setattr(device, "find_gpu", lambda ordinal: GpuInfo(ordinal, 90))
+    monkeypatch.setattr(startup, "open_gpu", lambda ordinal: imitation)
     return imitation
 
 
 @pytest.fixture
 def host():
     """The plain interpreter, in fp32."""
-    if HAS_CARD:
+    if HAS_GPU:
         pytest.skip("Triton compiles in this process")
-    return open_card(None)
+    return open_gpu(None)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Stands in for a card, as far as Triton's interpreter can be made to."""
+"""Stands in for a GPU, as far as Triton's interpreter can be made to."""
 
 import os
 from dataclasses import replace
@@ -10,10 +10,10 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
-from continuum.backends.local.kernels.card import Card, Graph
+from continuum.backends.local.kernels.gpu import Gpu, Graph
 from tests.local.test_accuracy import as_array
 
-HAS_CARD = bool(os.environ["CUDA_VISIBLE_DEVICES"])
+HAS_GPU = bool(os.environ["CUDA_VISIBLE_DEVICES"])
 aten = torch.ops.aten
 
 
@@ -97,7 +97,7 @@ class _Recording(TorchDispatchMode):
         return operation(*arguments, **(options or {}))
 
 
-class ImitatedCard(Card):
+class ImitatedGpu(Gpu):
     """bf16, and graphs whose replay runs no Python of the model's."""
 
     def __init__(self):

@@ -33,7 +33,7 @@ def test_a_part_is_stopped_at_its_time_limit(tmp_path):
     assert "time limit" in json.loads((tmp_path / "found").read_text())["text"]
 
 
-def test_with_no_card_it_says_so(host, capsys):
+def test_with_no_gpu_it_says_so(host, capsys):
     with pytest.raises(SystemExit, match="2"):
         main([])
     assert "cuda:0 cannot be used" in capsys.readouterr().err

@@ -11,21 +11,21 @@ from triton.runtime.errors import OutOfResources
 
 from continuum import BackendError, ContinuumWarning, InvalidRequest, KVCacheIndex, Session
 from continuum.backends import LocalBackend
-from continuum.backends.local.gpu import hardware, startup
-from continuum.backends.local.kernels.card import Card
+from continuum.backends.local.kernels.gpu import Gpu
 from continuum.backends.local.kernels.triton import attention, check, gdn, matmul, pointwise
-from tests.gpu.support import HAS_CARD, assert_as_close_as_bf16_allows
+from continuum.backends.local.runners.gpu import hardware, startup
+from tests.gpu.support import HAS_GPU, assert_as_close_as_bf16_allows
 from tests.support.sessions import EXACT, local_session, python, registry, tokens
 
 DRIVER = """
 #include <stdlib.h>
 static int setting(const char *name) { return atoi(getenv(name)); }
-int cuInit(unsigned flags) { return setting("CARDS") ? 0 : 100; }
+int cuInit(unsigned flags) { return setting("GPUS") ? 0 : 100; }
 int cuDriverGetVersion(int *version) { *version = setting("VERSION"); return 0; }
-int cuDeviceGetCount(int *count) { *count = setting("CARDS"); return 0; }
-int cuDeviceGet(int *card, int ordinal) { *card = ordinal; return 0; }
-int cuDeviceGetAttribute(int *value, int which, int card) {
-    *value = which == 75 ? setting("MAJOR") + card : 5;
+int cuDeviceGetCount(int *count) { *count = setting("GPUS"); return 0; }
+int cuDeviceGet(int *gpu, int ordinal) { *gpu = ordinal; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int gpu) {
+    *value = which == 75 ? setting("MAJOR") + gpu : 5;
     return which != 75 && which != 76;
 }
 """
@@ -44,11 +44,11 @@ def driver_file(tmp_path_factory):
 
 @pytest.fixture
 def driver(driver_file, monkeypatch):
-    """Two cards, of capabilities 8.5 and 9.5, and a torch for CUDA 13."""
+    """Two GPUs, of capabilities 8.5 and 9.5, and a torch for CUDA 13."""
     declared = hardware.declared
     monkeypatch.setattr(hardware, "DRIVER", driver_file)
     monkeypatch.setattr(hardware, "declared", lambda *at: "13.0" if "cuda" in at else declared(*at))
-    for name, value in {"CARDS": "2", "VERSION": "13020", "MAJOR": "8"}.items():
+    for name, value in {"GPUS": "2", "VERSION": "13020", "MAJOR": "8"}.items():
         monkeypatch.setenv(name, value)
 
 
@@ -61,7 +61,7 @@ def test_versions_are_read_as_their_packages_state_them():
     assert hardware.declared("no_such_package", "version.py", "cuda") is None
 
 
-def test_a_card_is_taken_unless_the_host_or_its_kernels_are_named(driver):
+def test_a_gpu_is_taken_unless_the_host_or_its_kernels_are_named(driver):
     assert "sm_85" in LocalBackend().device.numerics
     assert "sm_95" in LocalBackend("cuda:1").device.numerics
     assert LocalBackend(kernels="reference").device.numerics.startswith("reference")
@@ -71,7 +71,7 @@ def test_a_card_is_taken_unless_the_host_or_its_kernels_are_named(driver):
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [
-        ({"CARDS": "0"}, "shows no card"),
+        ({"GPUS": "0"}, "shows no GPU"),
         ({"VERSION": "12080"}, "built for CUDA 13.0"),
         ({"MAJOR": "7"}, "capability is 7.5"),
         ({}, "no NVIDIA driver"),
@@ -92,10 +92,10 @@ def test_cuda_that_is_not_there_is_refused_by_name_and_passed_over_by_auto(
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"device": "cuda:2"}, "number of visible cards is 2"),
+        ({"device": "cuda:2"}, "number of visible GPUs is 2"),
         ({"device": "cuda:-1"}, "device must be"),
         ({"device": None}, "device must be"),
-        ({"device": "cuda", "kernels": "cpu"}, "on a card, kernels must be"),
+        ({"device": "cuda", "kernels": "cpu"}, "on a GPU, kernels must be"),
         ({"device": "cpu", "kernels": "triton"}, "TRITON_INTERPRET=1"),
     ],
 )
@@ -105,31 +105,31 @@ def test_bad_settings_are_refused(driver, monkeypatch, settings, reason):
         LocalBackend(**settings)
 
 
-@pytest.mark.skipif(HAS_CARD, reason="it needs a torch that finds no card")
-def test_a_card_that_torch_cannot_open_is_a_clear_error(driver, small_dense):
+@pytest.mark.skipif(HAS_GPU, reason="it needs a torch that finds no GPU")
+def test_a_gpu_that_torch_cannot_open_is_a_clear_error(driver, small_dense):
     session = local_session()
     with pytest.raises(BackendError, match=r"torch cannot use cuda:0.*device='cpu'"):
         session.generate([1], model=small_dense)
     assert not session.cache().coordinators()
 
 
-def test_a_stored_reply_needs_no_torch_with_or_without_a_card(driver_file, small_dense, tmp_path):
+def test_a_stored_reply_needs_no_torch_with_or_without_a_gpu(driver_file, small_dense, tmp_path):
     with Session.open(tmp_path / "a.db", backends=registry(hf=LocalBackend("cpu"))) as session:
         session.generate([1, 2, 3], model=small_dense, max_tokens=1)
     code = """
         import sys
         from continuum import Session
-        from continuum.backends.local.gpu import hardware
-        for has_card in (False, True):
-            if has_card:
+        from continuum.backends.local.runners.gpu import hardware
+        for has_gpu in (False, True):
+            if has_gpu:
                 hardware.DRIVER, hardware.declared = sys.argv[3], lambda *at: "13.0"
             with Session.open(sys.argv[1]) as session:
                 step = session.generate([1, 2, 3], model=sys.argv[2], max_tokens=1).step
             print(step.served_by, step.matched_len, {"torch", "triton"} & set(sys.modules))
     """
-    settings = {"CARDS": "1", "VERSION": "13000", "MAJOR": "9", "CUDA_VISIBLE_DEVICES": ""}
+    settings = {"GPUS": "1", "VERSION": "13000", "MAJOR": "9", "CUDA_VISIBLE_DEVICES": ""}
     printed = python(code, tmp_path / "a.db", small_dense, driver_file, env=os.environ | settings)
-    assert printed == "memo 3 set()\nmemo 0 set()\n"  # the host's state is not the card's
+    assert printed == "memo 3 set()\nmemo 0 set()\n"  # the host's state is not the GPU's
 
 
 def spoil(monkeypatch, module, name, change, when=lambda *arguments: True):
@@ -149,9 +149,9 @@ def nudge(out):
 
 
 @pytest.fixture
-def checking(card):
-    with card.working():
-        yield check.Check(card)
+def checking(gpu):
+    with gpu.working():
+        yield check.Check(gpu)
 
 
 @pytest.mark.parametrize(
@@ -165,13 +165,13 @@ def checking(card):
         (attention, "attend", "attention"),
     ],
 )
-def test_the_self_check_notices_one_wrong_row(card, checking, monkeypatch, module, name, part):
+def test_the_self_check_notices_one_wrong_row(gpu, checking, monkeypatch, module, name, part):
     spoil(monkeypatch, module, name, lambda out: out[-1].mul_(1.05))
     with pytest.raises(check.KernelFault):
-        getattr(checking, part)(check.TritonKernels(card))
+        getattr(checking, part)(check.TritonKernels(gpu))
 
 
-def test_the_self_check_gives_up_speed_for_exactness(card, checking, monkeypatch):
+def test_the_self_check_gives_up_speed_for_exactness(gpu, checking, monkeypatch):
     def overflow(out):
         raise OutOfResources(2, 1, "shared memory")
 
@@ -179,16 +179,16 @@ def test_the_self_check_gives_up_speed_for_exactness(card, checking, monkeypatch
     spoil(monkeypatch, matmul, "linear", nudge, lambda *given: given[-1].outputs < 64)
     spoil(monkeypatch, attention, "attend", nudge, lambda *given: given[-2])
     assert checking.tiles() == [tile for tile in matmul.TILES[1:] if tile.outputs >= 64]
-    assert not checking.attention(check.TritonKernels(card))
+    assert not checking.attention(check.TritonKernels(gpu))
 
 
-def test_sound_kernels_keep_all_their_speed(card):
+def test_sound_kernels_keep_all_their_speed(gpu):
     kernels = startup.load_kernels("auto", 0)
     assert (kernels.tiles, kernels.splits_attention) == (list(matmul.TILES), True)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "missing"])
-def test_only_auto_falls_back_and_its_state_is_kept_apart(card, small_hybrid, monkeypatch, fault):
+def test_only_auto_falls_back_and_its_state_is_kept_apart(gpu, small_hybrid, monkeypatch, fault):
     monkeypatch.setattr(startup, "_checked", startup._checked.__wrapped__)
     if fault == "wrong":
         spoil(monkeypatch, matmul, "linear", torch.Tensor.zero_)
@@ -207,12 +207,12 @@ def test_only_auto_falls_back_and_its_state_is_kept_apart(card, small_hybrid, mo
     assert_as_close_as_bf16_allows(small_hybrid, tokens(9), reply)
     [cache] = session.cache().coordinators()
     assert not backend.device.is_exact
-    assert cache.spec.numerics.startswith("reference") and cache.pool.card is card
+    assert cache.spec.numerics.startswith("reference") and cache.pool.gpu is gpu
 
 
-def test_two_cards_cannot_share_one_cache(card, small_dense, monkeypatch):
-    cards, index = [card, Card()], KVCacheIndex(memory="8MB")
-    monkeypatch.setattr(startup, "open_card", lambda ordinal: cards.pop(0))
+def test_two_gpus_cannot_share_one_cache(gpu, small_dense, monkeypatch):
+    gpus, index = [gpu, Gpu()], KVCacheIndex(memory="8MB")
+    monkeypatch.setattr(startup, "open_gpu", lambda ordinal: gpus.pop(0))
     first, second = (
         Session("s", registry(hf=LocalBackend("cuda", "reference")), external_cache=index)
         for _ in range(2)

@@ -1,4 +1,4 @@
-"""Every kernel compiles for Ampere and Hopper, with no card."""
+"""Every kernel compiles for Ampere and Hopper, with no GPU."""
 
 import json
 import os
@@ -11,12 +11,12 @@ import pytest
 from tests.support.sessions import ROOT
 
 SOURCES = "".join(p.read_text() for p in (ROOT / "backends/local/kernels/triton").glob("*.py"))
-# For sm_80, that of the smaller cards which run its code.
+# For sm_80, that of the smaller GPUs which run its code.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma")])
-def test_every_kernel_compiles_and_fits_the_card(capability, instruction, tmp_path):
+def test_every_kernel_compiles_and_fits_the_gpu(capability, instruction, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.ahead_of_time", str(capability)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)

@@ -14,24 +14,24 @@ from continuum.backends.local.kernels.triton.tables import NOWHERE, Recurrences
 REFERENCE = ReferenceKernels()
 
 
-@pytest.fixture(params=["host", "card"])
+@pytest.fixture(params=["host", "gpu"])
 def kernels(request):
-    card = request.getfixturevalue(request.param)
-    with card.working():
+    gpu = request.getfixturevalue(request.param)
+    with gpu.working():
         yield (
-            TritonKernels.for_interpreter(card) if request.param == "host" else TritonKernels(card)
+            TritonKernels.for_interpreter(gpu) if request.param == "host" else TritonKernels(gpu)
         )
 
 
 @pytest.fixture
 def new(kernels):
-    """Random values that the card's dtype holds exactly."""
+    """Random values that the GPU's dtype holds exactly."""
     generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator).to(kernels.card.dtype).float()
+    return lambda *shape: torch.randn(shape, generator=generator).to(kernels.gpu.dtype).float()
 
 
 def there(kernels, *tensors):
-    return [tensor.to(kernels.card.device, copy=True) for tensor in tensors]
+    return [tensor.to(kernels.gpu.device, copy=True) for tensor in tensors]
 
 
 def amid_nan(kernels, *tensors):
@@ -60,21 +60,21 @@ def test_linear_matches(kernels, new, rows, inputs, outputs):
     assert torch.equal(kernels.embed(matrix, ids).cpu(), weight[ids])
 
 
-def test_a_row_of_a_product_has_the_same_bits_in_any_tile_and_batch(card):
+def test_a_row_of_a_product_has_the_same_bits_in_any_tile_and_batch(gpu):
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(rows, 300, generator=generator) for rows in (37, 45))
-    with card.working():
-        kernels = TritonKernels(card)
+    with gpu.working():
+        kernels = TritonKernels(gpu)
         [x], matrix = there(kernels, x), kernels.matrix(weight)
         alone = kernels.linear(x[35:36], matrix)
         assert_close(alone, x[35:36].bfloat16().float() @ matrix.float().T)
         for tile in TILES:
-            assert torch.equal(TritonKernels(card, [tile]).linear(x, matrix)[35:36], alone)
+            assert torch.equal(TritonKernels(gpu, [tile]).linear(x, matrix)[35:36], alone)
 
 
 @pytest.mark.parametrize("outputs", [1024, 4096, 6144, 24576, 151936])
 @pytest.mark.parametrize("rows", [1, 16, 17, 48, 256, 2048])
-def test_the_chosen_tile_occupies_a_large_card_and_is_half_filled_at_least(rows, outputs):
+def test_the_chosen_tile_occupies_a_large_gpu_and_is_half_filled_at_least(rows, outputs):
     tile = choose_tile(TILES, rows, outputs, processors=132)
     assert tile.programs(rows, outputs) >= min(119, TILES[-1].programs(rows, outputs))
     assert tile.rows == 16 or tile.rows < 2 * rows
@@ -128,13 +128,13 @@ def test_attention_matches_and_writes_the_same_pages(kernels, new, shape, rotate
     assert int((~cache.isnan()).sum()) == starts.sum() * 2 * shape.kv_heads * shape.head_size
 
 
-def test_attention_has_the_same_bits_in_prefill_and_decode_over_many_windows(card):
+def test_attention_has_the_same_bits_in_prefill_and_decode_over_many_windows(gpu):
     shape, rows = AttentionShape(1, 1, 16), 1290
     generator, table = torch.Generator().manual_seed(0), np.arange(81, dtype=np.int32)
-    with card.working():
-        kernels = TritonKernels(card)
+    with gpu.working():
+        kernels = TritonKernels(gpu)
         q, k, v, cos, sin = there(kernels, *torch.randn(5, rows, 16, generator=generator))
-        cache = torch.randn(81, 512, generator=generator).to(card.device, card.dtype)
+        cache = torch.randn(81, 512, generator=generator).to(gpu.device, gpu.dtype)
 
         def attend(start, end):
             at, spans = slice(start, end), np.int32([[0, end - start, start, 0]])
@@ -192,7 +192,7 @@ def test_all_sequences_at_once_give_the_bits_and_checkpoints_of_each_by_itself(k
 
     sequences = np.int32([[0, 6, 4], [6, 1, 2], [0, 0, 1]])  # the last pads, as do two rows
     saves = np.int32([NOWHERE, 0, NOWHERE, NOWHERE, NOWHERE, 7, *[NOWHERE] * 3])
-    runs = Recurrences(*map(kernels.card.upload, (sequences, saves)))
+    runs = Recurrences(*map(kernels.gpu.upload, (sequences, saves)))
     out = kernels.recur(runs, x, a, b, taps, *decay, states, shape)
     assert torch.equal(out[:7], torch.cat(rows_alone)) and torch.equal(states, expected)
 
@@ -200,6 +200,6 @@ def test_all_sequences_at_once_give_the_bits_and_checkpoints_of_each_by_itself(k
 def test_blocks_are_gathered_scattered_and_cleared(kernels):
     source = torch.arange(3 * 4100, dtype=torch.int32).view(3, -1)
     ours, destination = there(kernels, source, torch.full((4, 4100), 7, dtype=torch.int32))
-    kernels.copy_blocks(ours, destination, kernels.card.upload(np.int32([[2, 0], [-1, 1], [0, 3]])))
+    kernels.copy_blocks(ours, destination, kernels.gpu.upload(np.int32([[2, 0], [-1, 1], [0, 3]])))
     expected = [source[2], 0 * source[0], 0 * source[0] + 7, source[0]]
     assert torch.equal(destination.cpu(), torch.stack(expected))

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from continuum import BackendError
-from continuum.backends.local.gpu import pool as pool_module
-from continuum.backends.local.gpu.placement import Placement
-from continuum.backends.local.gpu.pool import DevicePool
-from continuum.backends.local.kernels.reference import CardReference
+from continuum.backends.local.kernels.reference import GpuReference
 from continuum.backends.local.kernels.triton import TritonKernels
+from continuum.backends.local.runners.gpu import pool as pool_module
+from continuum.backends.local.runners.gpu.placement import Placement
+from continuum.backends.local.runners.gpu.pool import DevicePool
 from continuum.context import StateSpec
 from continuum.tiers.host_pool import MovablePool, read_ahead
 
@@ -47,9 +47,9 @@ def test_whatever_fits_the_budget_gets_a_place_of_its_own(page_bytes, state_byte
         assert sum((max(content[k], default=-1) + 1) * sizes[k] for k in (0, 1)) <= budget
 
 
-@pytest.fixture(params=[TritonKernels, CardReference])
-def kernels(request, card):
-    return request.param(card)
+@pytest.fixture(params=[TritonKernels, GpuReference])
+def kernels(request, gpu):
+    return request.param(gpu)
 
 
 @pytest.mark.parametrize("starts_on_host", [False, True])
@@ -105,11 +105,11 @@ def test_a_pool_whose_move_broke_off_serves_nothing_more(kernels, monkeypatch):
             use()
 
 
-def test_a_budget_beyond_the_card_is_a_clear_error(kernels, monkeypatch):
+def test_a_budget_beyond_the_gpu_is_a_clear_error(kernels, monkeypatch):
     def refuse(*shape, **options):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    if kernels.card.device.type == "cpu":
+    if kernels.gpu.device.type == "cpu":
         monkeypatch.setattr(torch, "empty", refuse)
     with pytest.raises(BackendError, match=r"out of memory.*`memory` budget"):
         DevicePool(SPEC, 1 << 42, kernels)

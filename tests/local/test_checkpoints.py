@@ -53,7 +53,7 @@ def test_a_second_run_resumes_at_the_end_of_the_templates_fixed_text(hybrid):
 
 
 def test_concurrent_calls_wait_for_one_prefill_of_what_they_share(model, monkeypatch):
-    from continuum.backends.local.scheduler import Scheduler
+    from continuum.backends.local.engine.scheduler import Scheduler
 
     # Nothing runs until all have arrived, as when an earlier pass is still under way.
     schedule, seen = Scheduler.schedule, set()

@@ -7,8 +7,8 @@ import pytest
 
 from continuum import InvalidRequest, Session
 from continuum.backends import LocalBackend
-from continuum.backends.local import earlier
-from continuum.backends.local.drafts import Costs, Drafter
+from continuum.backends.local.engine import earlier
+from continuum.backends.local.engine.drafts import Costs, Drafter
 from tests.support.models import SMOL
 from tests.support.sessions import EXACT, cold, local_session, registry, same_bits, tokens, user
 

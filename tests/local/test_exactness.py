@@ -132,7 +132,7 @@ def bytes_for(model, num_tokens):
     return session.cache().coordinators()[0].bytes_for(num_tokens)
 
 
-def test_eight_conversations_in_room_for_two_are_set_aside_and_do_not_mix(model):
+def test_eight_conversations_in_room_for_two_are_preempted_and_do_not_mix(model):
     session = local_session(memory=2 * bytes_for(model, 100))
     options = {**EXACT, "max_tokens": 100, **SEEDED}
     prompts = [tokens(30, seed) for seed in range(8)]
@@ -141,7 +141,7 @@ def test_eight_conversations_in_room_for_two_are_set_aside_and_do_not_mix(model)
         same_bits(r, cold(p, model, **options)) for r, p in zip(replies, prompts, strict=True)
     )
     assert [reply.step.prefix_hit_len for reply in replies] == [0] * 8
-    assert session.cache().coordinators()[0].num_set_aside > 0
+    assert session.cache().coordinators()[0].num_preempted > 0
     assert session.cache().budget.num_leased == 0
     session.cache().audit()
 

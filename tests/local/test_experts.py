@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from continuum import InvalidRequest, Session
-from continuum.backends.local.architecture import ExpertsShape
+from continuum.backends.local.models.architecture import ExpertsShape
 from continuum.backends.local.models.experts import route
 from tests.support.sessions import EXACT, cold, local_session, same_bits, tokens
 

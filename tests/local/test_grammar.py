@@ -13,8 +13,8 @@ import pytest
 from pydantic import BaseModel, Field, create_model
 
 from continuum import Graph, InvalidRequest, Session
-from continuum.backends.local.earlier import EarlierReplies
-from continuum.backends.local.sampler import Sampler
+from continuum.backends.local.engine.earlier import EarlierReplies
+from continuum.backends.local.engine.sampler import Sampler
 from continuum.wire.schemas import closed
 from tests.support.models import CHATML, SMOL, byte_tokenizer
 from tests.support.serving import serving
@@ -120,7 +120,7 @@ def test_a_model_of_random_weights_writes_valid_json(dense, schema):
     assert len({reply.text for reply in replies}) > 1
 
 
-def test_constrained_and_free_calls_share_a_batch_and_are_set_aside_unchanged(dense):
+def test_constrained_and_free_calls_share_a_batch_and_are_preempted_unchanged(dense):
     def ask(call, n):
         shape = {"response_format": wanting(SCHEMAS[n])} if n % 3 else {"ignore_eos": True}
         return call(user(f"{n} " * 9), model=dense, logprobs=2, max_tokens=200, **shape)
@@ -128,7 +128,7 @@ def test_constrained_and_free_calls_share_a_batch_and_are_set_aside_unchanged(de
     session = local_session(memory="140kB")
     with ThreadPoolExecutor(9) as pool:
         replies = list(pool.map(ask, [session.chat] * 9, range(9)))
-    assert session.cache().coordinators()[0].num_set_aside > 0
+    assert session.cache().coordinators()[0].num_preempted > 0
     for n, reply in enumerate(replies):
         assert same_bits(reply, ask(cold, n))
 
@@ -147,7 +147,7 @@ def test_a_draft_is_accepted_only_as_far_as_the_grammar_would_have_gone(model, m
     check_valid(reply.text, schema)
 
 
-def test_it_streams_works_on_the_general_runner_and_needs_no_template(seeded):
+def test_it_streams_works_on_the_transformers_runner_and_needs_no_template(seeded):
     session, options = local_session(), {"model": seeded("mistral"), "response_format": Cat}
     stream = session.stream(user("Go"), **options)
     assert Cat.model_validate_json("".join(delta.text for delta in stream))

@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from continuum import BackendError, Graph, InvalidRequest, Session
-from continuum.backends.local.earlier import EarlierReplies
-from continuum.backends.local.runner import Runner
-from continuum.backends.local.vision import Vision
+from continuum.backends.local.chat.vision import Vision
+from continuum.backends.local.engine.earlier import EarlierReplies
+from continuum.backends.local.runners.kernels import Runner
 from tests.support.models import IMAGE_MARKERS, VOCAB_SIZE
 from tests.support.sessions import ECHO, Echo, cold, local_session, same_bits, user
 
@@ -199,7 +199,7 @@ def test_a_graph_encodes_one_image_once_for_all_its_questions(seeing, encodings)
         assert same_bits(reply, cold(ask(BEFORE, noise(80, 80), question), seeing, **ALL))
 
 
-def test_replies_do_not_depend_on_the_batch_or_on_being_set_aside(seeded):
+def test_replies_do_not_depend_on_the_batch_or_on_being_preempted(seeded):
     model = seeded("qwen3_5_moe", images=True)
     prompts = [ask(BEFORE, noise(24 + 8 * n, 40, n), "?") for n in range(5)] + [user("No image")]
     # So hot that replies hold the image's placeholder too.
@@ -207,7 +207,7 @@ def test_replies_do_not_depend_on_the_batch_or_on_being_set_aside(seeded):
     session = local_session(memory="600kB", step_tokens=16)
     with ThreadPoolExecutor(len(prompts)) as pool:
         replies = list(pool.map(lambda each: session.chat(each, model=model, **options), prompts))
-    assert session.cache().coordinators()[0].num_set_aside > 0
+    assert session.cache().coordinators()[0].num_preempted > 0
     assert all(VOCAB_SIZE + 1 in reply.tokens[:40] for reply in replies)
     for prompt, reply in zip(prompts, replies, strict=True):
         assert same_bits(reply, cold(prompt, model, **options))

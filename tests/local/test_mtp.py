@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from continuum import LifecycleError, Session
-from continuum.backends.local.drafts import Draft, Drafter
-from continuum.backends.local.mtp_runner import MtpRunner
+from continuum.backends.local.engine.drafts import Draft, Drafter
+from continuum.backends.local.runners.mtp import MtpRunner
 from tests.support import ledger
 from tests.support.models import CHATML_WITH_TAIL, write_model
 from tests.support.sessions import EXACT, cold, local_session, same_bits, tokens, user

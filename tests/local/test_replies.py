@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from continuum import Cancelled, ContinuumWarning, InvalidRequest, Session
-from continuum.backends.local.parsing import OutputParser
-from continuum.backends.local.sampler import Sampler
-from continuum.backends.local.template import ChatTemplate
-from continuum.backends.local.text import Detokenizer, StopStrings
+from continuum.backends.local.chat.parsing import OutputParser
+from continuum.backends.local.chat.template import ChatTemplate
+from continuum.backends.local.chat.text import Detokenizer, StopStrings
+from continuum.backends.local.engine.sampler import Sampler
 from tests.support.models import CHATML, SMOL, byte_tokenizer
 from tests.support.sessions import EXACT, cold, local_session, same_bits, tokens, user
 

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from continuum import Cancelled, Graph
-from continuum.backends.local import scheduler
-from continuum.backends.local.runner import Runner
+from continuum.backends.local.engine import scheduler
+from continuum.backends.local.runners.kernels import Runner
 from tests.support.sessions import EXACT, cold, local_session, same_bits, tokens, user
 
 

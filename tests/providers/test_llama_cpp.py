@@ -11,7 +11,7 @@ import pytest
 
 from continuum import Session
 from continuum.backends import OpenAIBackend
-from continuum.backends.local.files import find_folder
+from continuum.backends.local.loading.folder import find_folder
 from tests.support.models import SMOL
 from tests.support.providers import until
 from tests.support.sessions import registry, user

@@ -49,7 +49,7 @@ FAMILIES = {
     "qwen3_5": ("Qwen3_5TextConfig", HYBRID),
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", HYBRID | EXPERTS),
     "qwen3_next": ("Qwen3NextConfig", HYBRID | EXPERTS),
-    # These run on the general runner.
+    # These run on the transformers runner.
     "mistral": ("MistralConfig", {"sliding_window": 8}),
     "gemma2": ("Gemma2Config", {"sliding_window": 8, "head_dim": 16}),
     "mamba": ("MambaConfig", {"state_size": 6}),

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from continuum.backends.local.kernels.card import CardArrays
+from continuum.backends.local.kernels.gpu import GpuArrays
 from continuum.backends.local.kernels.interface import STRIP, AttentionShape, GdnShape, Positions
 from continuum.context.spec import PAGE_TOKENS, pages_for
 
@@ -114,8 +114,8 @@ class ReferenceKernels:
         strips.copy_(padded.unflatten(2, (-1, STRIP)))
 
 
-class CardReference(CardArrays, ReferenceKernels):
-    """The same on a card, with weights in its dtype."""
+class GpuReference(GpuArrays, ReferenceKernels):
+    """The same on a GPU, with weights in its dtype."""
 
     name = "reference"
     page_dtype = torch.float32

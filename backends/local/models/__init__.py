@@ -1,9 +1,9 @@
 """A short file for each family of models, written against the kernels' interface."""
 
-from continuum.backends.local.architecture import Architecture
+from continuum.backends.local.loading.weights import Weights
 from continuum.backends.local.models import llama, qwen3_5, qwen3_next
+from continuum.backends.local.models.architecture import Architecture
 from continuum.backends.local.models.decoder import Decoder
-from continuum.backends.local.weights import Weights
 
 _BUILDERS = {"qwen3_5": qwen3_5.build, "qwen3_5_moe": qwen3_5.build, "qwen3_next": qwen3_next.build}
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from continuum.backends.local.architecture import Architecture
 from continuum.backends.local.kernels.interface import Array, Positions
-from continuum.backends.local.weights import Weights
+from continuum.backends.local.loading.weights import Weights
+from continuum.backends.local.models.architecture import Architecture
 
 
 class Run(NamedTuple):

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from continuum.backends.local.architecture import Architecture, ExpertsShape
 from continuum.backends.local.kernels.interface import Array
+from continuum.backends.local.loading.weights import Weights
+from continuum.backends.local.models.architecture import Architecture, ExpertsShape
 from continuum.backends.local.models.decoder import FeedForward, SwiGlu
-from continuum.backends.local.weights import Weights
 
 
 class Experts:

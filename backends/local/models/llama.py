@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from continuum.backends.local.architecture import Architecture
 from continuum.backends.local.kernels.interface import Array
+from continuum.backends.local.loading.weights import Weights
+from continuum.backends.local.models.architecture import Architecture
 from continuum.backends.local.models.decoder import Batch, Decoder, Norm
-from continuum.backends.local.weights import Weights
 
 
 class Attention:

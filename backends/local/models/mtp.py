@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from continuum.backends.local.architecture import Architecture
 from continuum.backends.local.kernels.interface import Array
+from continuum.backends.local.loading.weights import Tensors, Weights
+from continuum.backends.local.models.architecture import Architecture
 from continuum.backends.local.models.decoder import Batch, Norm, SwiGlu
 from continuum.backends.local.models.experts import Experts
 from continuum.backends.local.models.qwen3_5 import NORM_OFFSET, GatedAttention
-from continuum.backends.local.weights import Tensors, Weights
 
 _LAYER = "mtp.layers.0"
 _NORMS = (

@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from continuum.backends.local.architecture import Architecture
 from continuum.backends.local.kernels.interface import Array
+from continuum.backends.local.loading.weights import Weights
+from continuum.backends.local.models.architecture import Architecture
 from continuum.backends.local.models.decoder import Batch, Decoder, Mixer, Norm
 from continuum.backends.local.models.experts import feed_forward
-from continuum.backends.local.weights import Weights
 
 NORM_OFFSET = 1.0  # all norms but the DeltaNet's own scale by 1 + weight
 

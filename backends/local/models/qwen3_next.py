@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from continuum.backends.local.architecture import Architecture
+from continuum.backends.local.loading.weights import Weights
 from continuum.backends.local.models import qwen3_5
+from continuum.backends.local.models.architecture import Architecture
 from continuum.backends.local.models.decoder import Decoder
-from continuum.backends.local.weights import Weights
 from continuum.errors import InvalidRequest
 
 

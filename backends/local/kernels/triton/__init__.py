@@ -1,6 +1,6 @@
-"""The Triton kernels. Products read the card's dtype and sum in fp32; all else is fp32.
+"""The Triton kernels. Products read the GPU's dtype and sum in fp32; all else is fp32.
 
-So norms, gates and attention, whose results go into products, return the card's dtype, while the
+So norms, gates and attention, whose results go into products, return the GPU's dtype, while the
 residual stream, recurrent states and logits stay in fp32.
 """
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.runtime import JITFunction
 
-from continuum.backends.local.kernels.card import Card, CardArrays
+from continuum.backends.local.kernels.gpu import Gpu, GpuArrays
 from continuum.backends.local.kernels.interface import STRIP, AttentionShape, GdnShape, Positions
 from continuum.backends.local.kernels.triton import attention, gdn, matmul, pointwise, tables
 from continuum.backends.local.kernels.triton.matmul import TILES, Tile
@@ -23,33 +23,33 @@ from continuum.backends.local.kernels.triton.tables import Layout, Recurrences
 IS_INTERPRETED = not isinstance(matmul.linear_kernel, JITFunction)
 
 
-class TritonKernels(CardArrays):
+class TritonKernels(GpuArrays):
     """Neither the choice of `tiles` nor `splits_attention` may change a bit of the results."""
 
     name = "triton"
 
     def __init__(
         self,
-        card: Card,
+        gpu: Gpu,
         tiles: Sequence[Tile] = TILES,
         splits_attention: bool = True,
         gdn_columns: int = 8,
     ) -> None:
-        super().__init__(card)
-        self.page_dtype = card.dtype
+        super().__init__(gpu)
+        self.page_dtype = gpu.dtype
         self.tiles, self.splits_attention, self._gdn_columns = tiles, splits_attention, gdn_columns
 
     @classmethod
-    def for_interpreter(cls, card: Card) -> TritonKernels:
+    def for_interpreter(cls, gpu: Gpu) -> TritonKernels:
         """One tile, since NumPy sums each shape in its own order; and few programs, for speed."""
-        return cls(card, [Tile(32, 128, 128, 4, 1)], gdn_columns=STRIP)
+        return cls(gpu, [Tile(32, 128, 128, 4, 1)], gdn_columns=STRIP)
 
     page_elements = staticmethod(attention.page_elements)
     copy_blocks = staticmethod(pointwise.copy_blocks)
 
     def embed(self, matrix: Tensor, ids: NDArray[np.int32] | Tensor) -> Tensor:
         out = self.empty(len(ids), matrix.shape[1])
-        pointwise.embed(matrix, ids if isinstance(ids, Tensor) else self.card.upload(ids), out)
+        pointwise.embed(matrix, ids if isinstance(ids, Tensor) else self.gpu.upload(ids), out)
         return out
 
     def linear(
@@ -59,7 +59,7 @@ class TritonKernels(CardArrays):
         assert x.shape[1] == matrix.shape[1]
         out = self.empty(rows, outputs)
         if rows:
-            tile = matmul.choose_tile(self.tiles, rows, outputs, self.card.processors)
+            tile = matmul.choose_tile(self.tiles, rows, outputs, self.gpu.processors)
             matmul.linear(x.to(matrix.dtype), matrix, bias, residual, out, tile)
         return out
 
@@ -95,7 +95,7 @@ class TritonKernels(CardArrays):
         spans, table, cos, sin = positions
         tiles = tables.tiles_of(spans, tables.tile_tokens(shape))
         places, tiles_there, table_there = map(
-            self.card.upload, (tables.places_of(spans), tiles, table)
+            self.gpu.upload, (tables.places_of(spans), tiles, table)
         )
         cos, sin = (self.array(each).contiguous() for each in (cos, sin))
         return Layout(places, tiles_there, table_there, cos, sin, tables.count_windows(spans))
@@ -139,11 +139,11 @@ class TritonKernels(CardArrays):
         return out
 
     def _for_product(self, like: Tensor) -> Tensor:
-        return self.empty(like.shape[0], like.shape[1], self.card.dtype)
+        return self.empty(like.shape[0], like.shape[1], self.gpu.dtype)
 
     def _alone(self, rows: int) -> Recurrences:
         sequences, saves = np.array([[0, rows, 0]], np.int32), np.full(rows, tables.NOWHERE, "i4")
-        return Recurrences(self.card.upload(sequences), self.card.upload(saves))
+        return Recurrences(self.gpu.upload(sequences), self.gpu.upload(saves))
 
 
 def _only(state: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 
 A query attends to each window of 256 absolute positions by itself, and folds the results in order.
 A large batch does both in one program. A small one gives each window a program of its own, to fill
-the card, and folds afterwards. The arithmetic is the same, and so are the bits: the tile has one
+the GPU, and folds afterwards. The arithmetic is the same, and so are the bits: the tile has one
 shape, what is masked changes nothing, and the compiler may not fuse what is not written as fused.
 """
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from continuum.backends.local.kernels.card import Card
+from continuum.backends.local.kernels.gpu import Gpu
 from continuum.backends.local.kernels.interface import AttentionShape, GdnShape, Positions
 from continuum.backends.local.kernels.reference import ReferenceKernels
 from continuum.backends.local.kernels.triton import IS_INTERPRETED, TritonKernels
@@ -34,11 +34,11 @@ def relative_error(ours: Tensor, expected: Tensor) -> float:
     return float((difference.norm(dim=-1) / expected.norm(dim=-1)).max())
 
 
-def self_check(card: Card) -> TritonKernels:
-    if IS_INTERPRETED and card.device.type != "cpu":
+def self_check(gpu: Gpu) -> TritonKernels:
+    if IS_INTERPRETED and gpu.device.type != "cpu":
         raise KernelFault("TRITON_INTERPRET is set, and the interpreter has no bf16")
-    check = Check(card)
-    kernels = TritonKernels(card, check.tiles())
+    check = Check(gpu)
+    kernels = TritonKernels(gpu, check.tiles())
     check.pointwise(kernels)
     check.recurrence(kernels)
     kernels.splits_attention = check.attention(kernels)
@@ -58,31 +58,31 @@ def _expect_equal(what: str, ours: Tensor, expected: Tensor) -> None:
 class Check:
     """The reference runs on the host, in fp32."""
 
-    def __init__(self, card: Card) -> None:
-        self._card, self._generator = card, torch.Generator().manual_seed(0)
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._generator = gpu, torch.Generator().manual_seed(0)
 
     def _random(self, *shape: int) -> Tensor:
-        """Values that the card's dtype holds exactly."""
+        """Values that the GPU's dtype holds exactly."""
         values = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        return values.to(self._card.dtype).float()
+        return values.to(self._gpu.dtype).float()
 
     def _there(self, *tensors: Tensor) -> list[Tensor]:
-        return [tensor.to(self._card.device, copy=True) for tensor in tensors]
+        return [tensor.to(self._gpu.device, copy=True) for tensor in tensors]
 
     def tiles(self) -> list[Tile]:
-        """Those that fit this card, and give the bits of the first that does."""
+        """Those that fit this GPU, and give the bits of the first that does."""
         x, weight, residual = self._random(35, 512), self._random(80, 512), self._random(35, 80)
         expected = _REFERENCE.linear(x, weight, None, residual)
-        x, weight, residual = self._there(x, weight.to(self._card.dtype), residual)
+        x, weight, residual = self._there(x, weight.to(self._gpu.dtype), residual)
         results: dict[Tile, Tensor] = {}
         for tile in TILES:
             try:
-                results[tile] = TritonKernels(self._card, [tile]).linear(x, weight, None, residual)
+                results[tile] = TritonKernels(self._gpu, [tile]).linear(x, weight, None, residual)
             except OutOfResources:
                 continue
             _expect_close(f"the product in {tile}", results[tile], expected, UNROUNDED)
         if not results:
-            raise KernelFault("no tile of the product fits this card")
+            raise KernelFault("no tile of the product fits this GPU")
         first = next(iter(results.values()))
         return [tile for tile, result in results.items() if torch.equal(result, first)]
 
@@ -94,10 +94,10 @@ class Check:
         _expect_close("the norm", normed, expected[0], ROUNDED)
         _expect_equal("a norm's batch", kernels.rms_norm(x[3:4], weight, 1e-6), normed[3:4])
         _expect_close("the gate", kernels.gate(x, gate, "silu"), expected[1], ROUNDED)
-        rows = kernels.embed(x.to(self._card.dtype), np.array([4, 1], np.int32))
+        rows = kernels.embed(x.to(self._gpu.dtype), np.array([4, 1], np.int32))
         _expect_equal("embedding", rows, x[[4, 1]])
         words, pairs = gate.view(torch.int32), np.array([[4, 0], [-1, 1]], np.int32)
-        kernels.copy_blocks(x.view(torch.int32), words, self._card.upload(pairs))
+        kernels.copy_blocks(x.view(torch.int32), words, self._gpu.upload(pairs))
         _expect_equal("copying blocks", gate[:2], torch.stack([x[4], 0 * x[0]]))
 
     def recurrence(self, kernels: TritonKernels) -> None:
@@ -143,6 +143,6 @@ class Check:
         )
         whole, start = run(kernels, 0), WINDOW_TOKENS - 3
         _expect_close("attention", whole, expected, ROUNDED)
-        unsplit = TritonKernels(self._card, splits_attention=False)
+        unsplit = TritonKernels(self._gpu, splits_attention=False)
         _expect_equal("cutting a prompt", run(unsplit, start), whole[start:])
         return torch.equal(run(kernels, start), whole[start:])

@@ -2,7 +2,7 @@
 """The matrix product. An output is one chain of tensor-core steps along the inputs, never split.
 
 Tiles differ only in which outputs a program computes, so a row's bits do not depend on its batch.
-That rests on the card's instructions of all sizes rounding alike, which the self-check tests.
+That rests on the GPU's instructions of all sizes rounding alike, which the self-check tests.
 """
 
 from __future__ import annotations

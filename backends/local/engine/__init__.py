@@ -1,0 +1,1 @@
+"""The loop that schedules sequences, runs them and samples their tokens."""

@@ -1,0 +1,178 @@
+"""One model on one cache: a thread that schedules, runs and commits while there is work."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+from collections.abc import Callable
+
+from continuum.backends.local.engine.prefetch import Prefetcher
+from continuum.backends.local.engine.scheduler import Scheduler
+from continuum.backends.local.engine.sequence import Sequence
+from continuum.backends.local.runners.executor import RunsChunks
+from continuum.backends.local.runners.kernels import Chunk, Runner
+from continuum.backends.local.runners.mtp import MtpRunner
+from continuum.concurrency import start_thread
+from continuum.errors import BackendError, Cancelled, ContinuumError, describe
+from continuum.protocols import Context
+
+WAIT_FOR_ROOM_SECONDS = 0.005
+"""Room that another engine holds is freed without a word to this one."""
+
+_live: set[Engine] = set()
+
+
+class PrefillSpeed:
+    """Taken from the widest passes so far: a narrow one spends its time reading the weights."""
+
+    def __init__(self) -> None:
+        self.seconds_per_token, self._widest = 0.0, 0
+
+    def observe(self, num_tokens: int, seconds: float) -> None:
+        if num_tokens >= self._widest:
+            self.seconds_per_token, self._widest = seconds / num_tokens, min(num_tokens, 128)
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        prefetcher: Prefetcher,
+        make_runner: Callable[[], RunsChunks],
+        speed: PrefillSpeed,
+        lock: threading.RLock,
+        retire: Callable[[Engine], object],
+    ) -> None:
+        """`lock` guards the inbox. An idle engine calls `retire` with it held, and ends."""
+        self._scheduler, self._prefetcher, self._make_runner = scheduler, prefetcher, make_runner
+        self._retire, self._arrived = retire, threading.Condition(lock)
+        self._speed = speed
+        self._inbox: list[Sequence | Context] = []
+        self._runner: RunsChunks | None = None
+        self._is_stopping = False
+        self._thread = threading.Thread(target=self._serve, name="continuum-engine", daemon=True)
+        start_thread(self._thread)
+
+    def post(self, news: Sequence | Context) -> None:
+        """A sequence, or the context of a changed forecast. The caller holds the lock."""
+        self._arrived.notify_all()  # first, so that no interrupt leaves news unannounced
+        self._inbox.append(news)
+
+    def _serve(self) -> None:
+        _live.add(self)
+        while (inbox := self._collect()) is not None:
+            try:
+                self._receive(inbox)
+                if chunks := self._with_images(self._scheduler.schedule()):
+                    self._step(chunks)
+                elif self._scheduler.waiting:
+                    with self._arrived:
+                        self._arrived.wait(WAIT_FOR_ROOM_SECONDS)
+            except Exception as error:
+                self._fail_all(error)
+
+    def _with_images(self, chunks: dict[Sequence, Chunk]) -> dict[Sequence, Chunk]:
+        """Only an image with rows in this step is encoded. A failure ends just its sequence."""
+        for seq, chunk in list(chunks.items()):
+            if seq.images:
+                began = time.perf_counter()
+                try:
+                    chunks[seq] = seq.images.fill(chunk)
+                except Exception as error:
+                    del chunks[seq]
+                    self._scheduler.end(seq, _reported(error))
+                seq.seconds += time.perf_counter() - began
+        return chunks
+
+    def _step(self, chunks: dict[Sequence, Chunk]) -> None:
+        self._runner = self._runner or self._make_runner()
+        began = time.perf_counter()
+        if isinstance(runner := self._runner, MtpRunner):
+            for seq, chunk in chunks.items():
+                if seq.request and chunk.num_drafts and seq.draft.num_from_head:
+                    chunks[seq] = runner.guess(seq.request, chunk)
+        logits = runner.run(list(chunks.values()), next(iter(chunks)).threads)
+        seconds, num_tokens = (
+            time.perf_counter() - began,
+            sum(len(c.tokens) for c in chunks.values()),
+        )
+        self._speed.observe(num_tokens, seconds)
+        for seq, chunk in chunks.items():
+            seq.seconds += seconds * len(chunk.tokens) / num_tokens
+            seq.seconds_saved = seq.prefix_hit_len * self._speed.seconds_per_token
+            own, logits = logits[: chunk.num_logits], logits[chunk.num_logits :]
+            try:
+                _settle(runner, seq, chunk, seq.verify(chunk.drafts, own) if len(own) else 0)
+            except Exception as error:
+                self._scheduler.end(seq, _reported(error))
+            else:
+                self._scheduler.commit(seq)
+
+    def _collect(self) -> list[Sequence | Context] | None:
+        scheduler = self._scheduler
+        with self._arrived:
+            while not (self._inbox or scheduler.running or scheduler.waiting):
+                if not self._prefetcher or self._is_stopping:
+                    self._retire(self)
+                    _live.discard(self)
+                    return None
+                self._arrived.wait()
+            inbox, self._inbox = self._inbox, []
+            return inbox
+
+    def _receive(self, inbox: list[Sequence | Context]) -> None:
+        for news in inbox:
+            if isinstance(news, Sequence):
+                self._scheduler.add(news)
+            else:
+                self._prefetcher.watch(news)
+        if self._is_stopping:
+            raise Cancelled("the program is exiting")
+        if inbox or self._scheduler.has_changed:
+            self._prefetcher.refresh()
+
+    def _fail_all(self, error: Exception) -> None:
+        self._prefetcher.clear()
+        for seq in (*self._scheduler.running, *self._scheduler.waiting):
+            self._scheduler.end(seq, _reported(error))
+
+    def abandon(self) -> None:
+        """In a forked child, frees what the parent's sequences held."""
+        _live.discard(self)
+        self._fail_all(Cancelled("the process was forked"))
+
+    def stop(self) -> None:
+        with self._arrived:
+            self._is_stopping = True
+            self._arrived.notify()
+        self._thread.join()
+
+
+def _settle(runner: RunsChunks, seq: Sequence, chunk: Chunk, num_accepted: int) -> None:
+    """Makes the sequence's state cover just the tokens that it kept. Pages need nothing."""
+    if num_accepted and chunk.state is not None:
+        assert isinstance(runner, Runner)
+        runner.keep(chunk.state, num_accepted)
+    if isinstance(runner, MtpRunner) and seq.request:
+        runner.follow(seq.request, chunk, len(chunk.tokens) - chunk.num_drafts + num_accepted)
+
+
+def _reported(error: Exception) -> ContinuumError:
+    """A new error for each caller, since a graph writes its node into it."""
+    is_ours = isinstance(error, ContinuumError)
+    reported = (
+        type(error)(*error.args)
+        if is_ours
+        else BackendError(f"the engine failed: {describe(error)}")
+    )
+    reported.__cause__ = error.__cause__ if is_ours else error
+    assert isinstance(reported, ContinuumError)
+    return reported
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is still inside torch when the interpreter ends would abort the process."""
+    for engine in list(_live):
+        engine.stop()

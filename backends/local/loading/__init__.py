@@ -1,0 +1,1 @@
+"""Where a model's config, tokenizer and weights come from."""

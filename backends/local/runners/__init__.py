@@ -1,0 +1,1 @@
+"""What turns a step's chunks into logits: the kernels, a GPU, or `transformers`."""
