@@ -17,6 +17,8 @@ from continuum.errors import (
 from continuum.graph import Graph, Node
 from continuum.metrics.observer import NodeEvent, ReuseObserver
 from continuum.metrics.totals import CacheTierStats, ReuseMetrics
+from continuum.pipeline.call import Foreign
+from continuum.pipeline.lookup import Hit, Miss
 from continuum.pipeline.streams import AsyncStream, Stream
 from continuum.policy import ReusePolicy, ReusePolicyKind
 from continuum.protocols import Backend
@@ -43,7 +45,9 @@ __all__ = [
     "Delta",
     "EmbeddingProvider",
     "EntailmentVerifier",
+    "Foreign",
     "Graph",
+    "Hit",
     "InvalidRequest",
     "KVCacheIndex",
     "LayerKVCacheIndex",
@@ -51,6 +55,7 @@ __all__ = [
     "MemoTable",
     "Memory",
     "MemoryGraphStore",
+    "Miss",
     "Node",
     "NodeError",
     "NodeEvent",

@@ -82,7 +82,8 @@ class Worker(ForkSafe):
         super().__init__()
         self._name, self._max_pending = name, max_pending
         self._pending: deque[tuple[Callable[[], object], Callable[[], object]]] = deque()
-        self.after_fork()
+        self._runner: threading.Thread | None = None
+        self._waiters: list[threading.Lock] = []
 
     def submit(self, task: Callable[[], object], cleanup: Callable[[], object]) -> None:
         """Waits while the queue is full. `cleanup` follows the task, and may run twice."""
@@ -132,8 +133,7 @@ class Worker(ForkSafe):
                     self._waiters.pop().release()
 
     def after_fork(self) -> None:
-        self._runner: threading.Thread | None = None
-        self._waiters: list[threading.Lock] = []
+        self._runner, self._waiters = None, []
         while self._pending:
             self._pending.pop()[1]()
 

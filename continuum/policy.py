@@ -8,6 +8,22 @@ from dataclasses import dataclass
 from continuum.sizes import check_count
 
 
+class CacheMode(enum.StrEnum):
+    """A call's `cache` option."""
+
+    USE = "use"
+    STATE = "state"
+    REPLY = "reply"
+    REFRESH = "refresh"
+    OFF = "off"
+    ONLY = "only"
+
+    def __init__(self, name: str) -> None:
+        self.uses_state = name in ("use", "state", "refresh")
+        self.reads_replies = name in ("use", "reply", "only")
+        self.writes_replies = name in ("use", "reply", "refresh")
+
+
 class ReusePolicyKind(enum.Enum):
     ALWAYS = "always"
     NEVER = "never"

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from continuum.calls import Message, Reply
 from continuum.concurrency import Cancellation
 from continuum.context import KVCacheIndex
-from continuum.errors import InvalidRequest, Rejected
+from continuum.errors import InvalidRequest
 from continuum.graph import Graph
 from continuum.graph.interpreter import run_graph
-from continuum.metrics.observer import NodeEvent
 from continuum.pipeline.call import (
     Call,
     Foreign,
@@ -25,10 +24,10 @@ from continuum.pipeline.call import (
 )
 from continuum.pipeline.controls import Location, SessionControls, of_type
 from continuum.pipeline.graph_host import GraphHost
+from continuum.pipeline.lookup import Hit, Miss, alookup, finish, lookup, serve
 from continuum.pipeline.runtime import Runtime
-from continuum.pipeline.step import Step, Steps, finish
-from continuum.pipeline.streams import AsyncStream, Stream, in_thread
-from continuum.pipeline.waits import MAY_WAIT, may_wait_from_start
+from continuum.pipeline.streams import AsyncStream, Steps, Stream, in_thread
+from continuum.policy import CacheMode
 from continuum.registry import BackendRegistry
 from continuum.sizes import parse_size
 from continuum.wrap.blocks import StepBlock, Surroundings, surroundings
@@ -98,7 +97,7 @@ class Session(SessionControls):
         session = cls(id, backends)
         session._namespace, session._defaults = check_namespace(namespace), call_defaults
         runtime = session._runtime
-        runtime.replays_only = readonly and call_defaults.get("cache") == "only"
+        runtime.replays_only = readonly and call_defaults.get("cache") == CacheMode.ONLY
         opened = Store.open(
             store,
             disk_bytes,
@@ -226,26 +225,7 @@ class Session(SessionControls):
         )
 
     def _steps(self, call: Call, cancellation: Cancellation, streams: bool) -> Steps:
-        """A single call is a run of one node."""
-        runtime, started_at = self._runtime, time.time()
-        if call.warns_of_waits and may_wait_from_start(runtime, call):
-            yield MAY_WAIT
-        try:
-            reply = yield from Step(runtime, call, cancellation).run(streams)
-        except Exception as error:
-            if isinstance(error, Rejected) and error.reply:
-                for records in call.records:
-                    records.append(error.reply.step)
-            event = NodeEvent(call.name, "llm", started_at, time.time() - started_at, error=error)
-            runtime.tell_observer("on_node", event)
-            raise
-        runtime.metrics.count_run()
-        for records in call.records:
-            records.append(reply.step)
-        if runtime.observer:
-            event = NodeEvent(call.name, "llm", started_at, reply.step.seconds, reply.step)
-            runtime.tell_observer("on_node", event)
-        return reply
+        return serve(self._runtime, call, cancellation, streams)
 
     def _run(
         self, graph: Graph, inputs: Inputs | None, run_id: str | None, host: GraphHost
@@ -282,13 +262,24 @@ class Session(SessionControls):
         defaults = self._defaults if self._is_view else {}
         return StepBlock(self._runtime, tenant, defaults, {"name": name, **options})
 
+    def lookup(self, foreign: Foreign, cancellation: Cancellation | None = None) -> Hit | Miss:
+        """For integrations: a stored reply, or else the turn to make the call and commit it."""
+        return lookup(self._runtime, self._foreign_call(foreign), cancellation or Cancellation())
+
+    async def alookup(self, foreign: Foreign) -> Hit | Miss:
+        return await alookup(self._runtime, self._foreign_call(foreign))
+
     def relay(self, foreign: Foreign, streams: bool, cancellation: Cancellation) -> Stream:
-        """For integrations: takes a call that brings its own backend through the tiers."""
+        """`lookup`, for a call that brings its own backend."""
+        return Stream(self._steps(self._foreign_call(foreign), cancellation, streams), cancellation)
+
+    def _foreign_call(self, foreign: Foreign) -> Call:
         namespace, options, records = self._surroundings()
         call = make_foreign_call(foreign, options, namespace)
         call.records = records
-        return Stream(self._steps(call, cancellation, streams), cancellation)
+        return call
 
     def replays(self) -> bool:
         """Whether a call made now must be served a stored reply."""
-        return self._runtime.replays_only or self._surroundings().options.get("cache") == "only"
+        mode = self._surroundings().options.get("cache")
+        return self._runtime.replays_only or mode == CacheMode.ONLY

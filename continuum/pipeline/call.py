@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ from continuum.calls import Reply, Request, ReuseStepRecord, has_seed
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, one_spelling
 from continuum.pipeline.inputs import inline_images, plain_format
+from continuum.policy import CacheMode
 from continuum.protocols import Backend
 from continuum.wire.dialect import links_media
 
-CACHE_MODES = ("use", "state", "reply", "refresh", "off", "only")
 OWN_OPTIONS = frozenset({"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream"})
 _CONNECTION_OPTIONS = frozenset(
     {"api_key", "auth_token", "base_url", "extra_headers", "extra_query", "headers", "timeout"}
@@ -33,7 +33,7 @@ class Call:
     name: str
     is_sampled: bool
     has_seed: bool
-    cache: str = "use"
+    cache: CacheMode = CacheMode.USE
     semantic: bool = True
     ttl: float | None = None
     accept: Callable[[Reply], object] | None = None
@@ -44,12 +44,14 @@ class Call:
     """The fixed text before and after the variable part of the node's template."""
     sources: Collection[bytes] = ()
     """The keys of the replies that went into it."""
-    backend: Backend | None = None
-    """One that is not in the registry, as for a wrapped client's call."""
+    run: str = ""
+    forecast: Callable[[], Sequence[Request]] = tuple
+    on_dispatch: Callable[[], object] = tuple
+    """Tells a graph that the call has its place in a line."""
+    backend: Backend | str | None = None
+    """See `Foreign`."""
     records: Collection[list[ReuseStepRecord]] = ()
     """Those of the `step` blocks around it."""
-    warns_of_waits: bool = False
-    """See `Foreign`."""
 
     def request(self, draw: str | None = None) -> Request:
         body = orjson.loads(self.body)
@@ -64,16 +66,17 @@ class Call:
 
 
 class Foreign(NamedTuple):
-    """A call that someone else's code has built, and that `backend` alone can make."""
+    """A call that someone else's code has built, in a shape of its own."""
 
     model: str
     kind: str
     content: object
     options: Mapping[str, Any]
     """All go into the key, also those with the name of one of ours."""
-    backend: Backend
+    backend: Backend | str
+    """What can make the call; for `lookup`, a digest of all that decides the model's replies."""
     warns_of_waits: bool = False
-    """The step is to yield `MAY_WAIT` before it could block. Its backend must never block."""
+    """Has no effect."""
 
 
 def make_call(kind: str, content: object, options: Mapping[str, Any], namespace: str) -> Call:
@@ -111,7 +114,7 @@ def make_foreign_call(foreign: Foreign, options: Mapping[str, Any], namespace: s
     ours = {n: v for n, v in options.items() if n in _RULES and v is not None}
     theirs = {name: value for name, value in foreign.options.items() if value is not None}
     call = _assemble(foreign.model, foreign.kind, foreign.content, theirs, ours, namespace)
-    call.backend, call.warns_of_waits = foreign.backend, foreign.warns_of_waits
+    call.backend = foreign.backend
     return call
 
 
@@ -131,11 +134,11 @@ def _assemble(
         check_own_options(ours)
         ours.pop("stream", None)
         for option, value in ours.items():
-            setattr(call, option, str(value) if option == "draw" else value)
+            setattr(call, option, _CASTS[option](value) if option in _CASTS else value)
     # What is behind an address is not in the key, so a reply keeps only for as long as is said.
-    may_link = call.cache == "use" and call.ttl is None and b'url":"' in body
+    may_link = call.cache is CacheMode.USE and call.ttl is None and b'url":"' in body
     if may_link and links_media(orjson.loads(body).get("messages")):
-        call.cache = "state"
+        call.cache = CacheMode.STATE
     return call
 
 
@@ -148,9 +151,11 @@ def _extra_body(fields: object) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+_MODES = tuple(CacheMode)
+_CASTS: dict[str, Callable[[Any], Any]] = {"draw": str, "cache": CacheMode}
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (lambda name: isinstance(name, str) and _is_unicode(name), "text"),
-    "cache": (lambda mode: mode in CACHE_MODES, f"one of {', '.join(CACHE_MODES)}"),
+    "cache": (lambda mode: mode in _MODES, f"one of {', '.join(_MODES)}"),
     "semantic": (lambda flag: isinstance(flag, bool), "True or False"),
     "ttl": (lambda ttl: type(ttl) in (int, float) and 0 <= ttl < 1e12, "a number of seconds"),
     "accept": (callable, "a function of the Reply"),

@@ -23,7 +23,6 @@ class DrawNumbers(ForkSafe):
             return heapq.heappop(free) if len(free) > 1 else heapq.heapreplace(free, free[0] + 1)
 
     def give_back(self, request_key: bytes, number: int) -> None:
-        """A call that failed has drawn nothing: its retry takes the same number."""
         with self.lock:
             if free := self._free.get(request_key):
                 heapq.heappush(free, number)

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from continuum.calls import Reply, Request, ReuseStepRecord
 from continuum.concurrency import Cancellation
-from continuum.errors import ContinuumError, InvalidRequest, Rejected
+from continuum.errors import ContinuumError, InvalidRequest
 from continuum.graph.host import LlmWork, Outline
 from continuum.keys import digest
 from continuum.metrics.observer import NodeEvent, RunEvent
 from continuum.pipeline.call import Call, make_call
+from continuum.pipeline.lookup import finish, serve
 from continuum.pipeline.runtime import Runtime
-from continuum.pipeline.step import Step, finish, make_context
-from continuum.policy import ReusePolicyKind
+from continuum.pipeline.step import make_context
+from continuum.policy import CacheMode, ReusePolicyKind
 from continuum.protocols import Backend, Context
 from continuum.stored import StoredReply
 
@@ -51,26 +52,15 @@ class GraphHost:
         call = self._make_call(work.messages, work.options)
         call.name = call.path = work.path
         call.frame, call.sources = work.frame, work.sources
-        forecast = partial(self._requests, call.model, work.forecast)
-        step = Step(self._runtime, call, self.cancellation, forecast, work.on_dispatch, self._run)
-        try:
-            reply = finish(step.run(streams=False))
-        except Rejected as error:
-            self._note(error.reply)
-            raise
-        self._note(reply)
-        return reply
-
-    def _note(self, reply: Reply | None) -> None:
-        if reply:
-            for records in self._records:
-                records.append(reply.step)
+        call.forecast = partial(self._requests, call.model, work.forecast)
+        call.run, call.on_dispatch, call.records = self._run, work.on_dispatch, self._records
+        return finish(serve(self._runtime, call, self.cancellation, streams=False))
 
     def _calls(self, forecast: Forecast) -> Iterator[Call]:
         for outline in forecast():
             with suppress(ContinuumError):  # a faulty node fails in its turn
                 call = self._make_call(*outline)
-                if call.cache in ("use", "state", "refresh"):
+                if call.cache.uses_state:
                     yield call
 
     def _requests(self, model: str, forecast: Forecast) -> list[Request]:
@@ -87,20 +77,21 @@ class GraphHost:
             if model not in self._listeners:
                 backend = self._runtime.models.backends.find(model)
                 call = self._make_call([], {"model": model})
-                requests = partial(self._requests, model, forecast)
-                context = make_context(self._runtime, call, identity, self.cancellation, requests)
+                call.forecast = partial(self._requests, model, forecast)
+                context = make_context(self._runtime, call, identity, self.cancellation)
                 is_used = context.policy.kind is not ReusePolicyKind.NEVER
                 self._listeners[model] = (backend, context) if backend and is_used else None
             if listener := self._listeners[model]:
                 listener[0].foresee(model.partition(":")[2], listener[1])
 
-    def _memoises_tools(self, *modes: str) -> bool:
+    @property
+    def _tool_mode(self) -> CacheMode:
         is_never = self._runtime.policy.kind is ReusePolicyKind.NEVER
-        return not is_never and (self._defaults.get("cache") or "use") in modes
+        return CacheMode.OFF if is_never else CacheMode(self._defaults.get("cache") or "use")
 
     def recall_tool(self, key: bytes) -> bytes | None:
         runtime = self._runtime
-        if runtime.memo is None or not self._memoises_tools("use", "reply", "only"):
+        if runtime.memo is None or not self._tool_mode.reads_replies:
             return None
         runtime.catch_up()
         entry = runtime.memo.get(key := digest("tool", self._namespace, key))
@@ -114,7 +105,7 @@ class GraphHost:
         return entry.reply
 
     def remember_tool(self, key: bytes, value: bytes) -> None:
-        if self._runtime.memo is not None and self._memoises_tools("use", "reply", "refresh"):
+        if self._runtime.memo is not None and self._tool_mode.writes_replies:
             now, ttl = float(self._runtime.clock()), self._defaults.get("ttl")
             key, expires_at = (
                 digest("tool", self._namespace, key),

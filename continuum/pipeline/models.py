@@ -54,14 +54,17 @@ class ModelDirectory:
         return (self.recall(_IDENTITIES_OF + ascii(model)) or "").splitlines()
 
     def resolve(
-        self, model: str, offline: bool, given: Backend | None = None
+        self, model: str, offline: bool, given: Backend | str | None = None
     ) -> tuple[Backend | None, str]:
         """Offline, a model that is not here has no backend, and its last known identity."""
         try:
-            backend, name = (
-                (given, model.partition(":")[2]) if given else self.backends.resolve(model)
-            )
-            identity = self._identify(model, backend, name, offline)
+            name = model.partition(":")[2]
+            if isinstance(given, str):
+                backend, fingerprint = None, given
+            else:
+                backend = given or self.backends.resolve(model)[0]
+                fingerprint = backend.identify(name, self, offline)
+            identity = model.removesuffix(name) + fingerprint
         except ContinuumError as error:
             if not offline:
                 raise
@@ -71,14 +74,6 @@ class ModelDirectory:
         if self._current.get(model) != identity:
             self._file(model, identity)
         return backend, identity
-
-    def is_filed(self, model: str, backend: Backend) -> bool:
-        """Whether resolving this model, on a backend of its own, leaves the store alone."""
-        identity = self._identify(model, backend, model.partition(":")[2], True)
-        return self._current.get(model) == identity
-
-    def _identify(self, model: str, backend: Backend, name: str, offline: bool) -> str:
-        return model.removesuffix(name) + backend.identify(name, self, offline)
 
     def _file(self, model: str, identity: str) -> None:
         known = self.identities(model)

@@ -1,29 +1,24 @@
-"""One LLM call: the tiers in turn, then the backend, then the record."""
+"""One LLM call's dealings with the tiers: looking its reply up, storing it, and its record."""
 
 from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from dataclasses import replace
 
-from continuum.calls import Delta, Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
+from continuum.calls import Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
 from continuum.concurrency import Cancellation
-from continuum.errors import BackendError, Rejected, describe
+from continuum.errors import BackendError, InvalidRequest, Rejected, describe
 from continuum.keys import exact
+from continuum.metrics.observer import NodeEvent
 from continuum.pipeline.call import Call
-from continuum.pipeline.lookups import cache_miss, state_lookups
+from continuum.pipeline.reasons import cache_miss, state_lookups
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.similar import Similar
-from continuum.pipeline.waits import MAY_WAIT
-from continuum.policy import ReusePolicy, ReusePolicyKind
-from continuum.protocols import Backend, Context, Finished, Probe
+from continuum.policy import CacheMode, ReusePolicy, ReusePolicyKind
+from continuum.protocols import Context, Events, Finished, Probe
 from continuum.stored import LoggedStep, StoredReply, reply_key
 from continuum.tiers.inflight import Claim
 from continuum.tiers.question import Outcome
-
-Steps = Generator[Delta, None, Reply]
 
 NUM_DRAFT_SOURCES = 256
 
@@ -31,123 +26,89 @@ _NEVER = ReusePolicy.never()
 _MEMO_HIT = TierLookup(Tier.MEMO, Reason.HIT)
 
 
-def cache_mode(runtime: Runtime, call: Call) -> str:
-    if runtime.replays_only:
-        return "only"
-    is_never = runtime.policy.kind is ReusePolicyKind.NEVER
-    return "off" if is_never and call.cache != "only" else call.cache
+def cache_mode(runtime: Runtime, call: Call) -> CacheMode:
+    if runtime.replays_only or call.cache is CacheMode.ONLY:
+        return CacheMode.ONLY
+    return CacheMode.OFF if runtime.policy.kind is ReusePolicyKind.NEVER else call.cache
 
 
 def make_context(
-    runtime: Runtime,
-    call: Call,
-    identity: str,
-    cancellation: Cancellation,
-    forecast: Callable[[], Sequence[Request]],
+    runtime: Runtime, call: Call, identity: str, cancellation: Cancellation
 ) -> Context:
-    uses_state = cache_mode(runtime, call) in ("use", "state", "refresh")
+    uses_state = cache_mode(runtime, call).uses_state
     policy, layers = (runtime.policy, runtime.layers) if uses_state else (_NEVER, None)
-    return Context(identity, call.namespace, policy, runtime.cache, layers, cancellation, forecast)
+    cache = runtime.cache
+    return Context(identity, call.namespace, policy, cache, layers, cancellation, call.forecast)
 
 
 class Step:
-    """Plain, streamed and async calls all drive `run`."""
+    """`look_up`, on a miss `commit`, and in any case `end`. See `lookup`, its only user."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        call: Call,
-        cancellation: Cancellation,
-        forecast: Callable[[], Sequence[Request]] = tuple,
-        on_dispatch: Callable[[], object] = tuple,
-        run: str = "",
-    ) -> None:
-        self._runtime, self._call, self._on_dispatch, self._run = runtime, call, on_dispatch, run
+    def __init__(self, runtime: Runtime, call: Call, cancellation: Cancellation) -> None:
+        self._runtime, self._call, self._cancellation = runtime, call, cancellation
         self._started_at, self._began = runtime.clock(), time.perf_counter()
-        runtime.catch_up()
         self._mode, self._memo = cache_mode(runtime, call), runtime.memo
-        self._backend, identity = runtime.models.resolve(
-            call.model, self._mode == "only", call.backend
-        )
-        self._context = make_context(runtime, call, identity, cancellation, forecast)
-        self._similar = Similar.attached(runtime, call, identity)
-        self._draw = call.draw
-        self._id, self._key = runtime.next_step_id(), b""
-        self._reads = self._writes = False
+        self._id, self._key, self._draw = runtime.next_step_id(), b"", call.draw
+        self.claim = Claim()
+        self._numbered: tuple[bytes, int] | None = None
+        """The draw's number, until it is used, with the request that it was taken for."""
+        self._has_ended = False
         self._outcome: Outcome | None = None
         self._lookups: dict[Tier, TierLookup] = {}
 
-    def run(self, streams: bool) -> Steps:
-        call, runtime, number = self._call, self._runtime, None
+    def look_up(self) -> Reply | None:
+        runtime, call, is_replay = self._runtime, self._call, self._mode is CacheMode.ONLY
+        runtime.catch_up()
+        self._backend, identity = runtime.models.resolve(call.model, is_replay, call.backend)
+        self._context = make_context(runtime, call, identity, self._cancellation)
+        self._similar = Similar.attached(runtime, call, identity)
+        self._choose_tiers(is_stored=self._choose_draw())
+        if (reply := self._from_memo()) is not None:
+            return reply
+        self._request = call.request(self._draw)
+        if (reply := self._from_semantic(self._request)) is not None:
+            return reply
+        if is_replay:
+            raise cache_miss(call, identity, self._lookups.values(), self._memo)
+        runtime.active[self] = self._cancellation
+        if self._reads and self._memo is not None:
+            runtime.in_flight.take(self.claim, self._key, self._wait)
+        runtime.catch_up()
+        reply = self._from_memo()  # whoever had the turn before may have stored it
+        self._missed_at = time.perf_counter()
+        return reply
+
+    def _wait(self) -> None:
+        self._call.on_dispatch()
+        self._cancellation.check()
+
+    def _choose_draw(self) -> bool:
+        """Makes the key, and says whether a reply may be stored under it."""
+        call, runtime = self._call, self._runtime
         is_replayable = not call.is_sampled or call.has_seed or call.draw is not None
-        is_stored = is_replayable or runtime.replays_samples or self._mode == "only"
+        is_stored = is_replayable or runtime.replays_samples or self._mode is CacheMode.ONLY
         if call.is_sampled and call.path is not None:
             self._draw = call.path if call.draw is None else f"{call.path}#{call.draw}"
         elif is_stored and not is_replayable:
-            number = runtime.draws.take(unnumbered := self._make_key())
-            self._draw = f"#{number}"
+            self._numbered = (unnumbered := self._make_key()), runtime.draws.take(unnumbered)
+            self._draw = f"#{self._numbered[1]}"
         self._key = self._make_key()
-        try:
-            return (yield from self._serve(is_stored, streams))
-        except BaseException:
-            if number is not None:
-                runtime.draws.give_back(unnumbered, number)
-            raise
+        return is_stored
 
     def _make_key(self, identity: str = "") -> bytes:
         identity = identity or self._context.identity
         return reply_key(identity, self._call.namespace, self._draw, self._call.keyed_body)
 
-    def _serve(self, is_stored: bool, streams: bool) -> Steps:
-        is_never = self._runtime.policy.kind is ReusePolicyKind.NEVER
-        self._reads = is_stored and self._mode in ("use", "reply", "only") and not is_never
-        self._writes = is_stored and self._mode in ("use", "reply", "refresh")
+    def _choose_tiers(self, is_stored: bool) -> None:
+        mode, is_never = self._mode, self._runtime.policy.kind is ReusePolicyKind.NEVER
+        self._reads = is_stored and mode.reads_replies and not is_never
+        self._writes = is_stored and mode.writes_replies
         if not self._reads:
-            is_sampled = not is_stored and self._mode in ("use", "reply")
-            miss = (Reason.SAMPLED, "") if is_sampled else (Reason.POLICY, f"cache={self._mode!r}")
+            is_sampled = not is_stored and mode.reads_replies
+            miss = (Reason.SAMPLED, "") if is_sampled else (Reason.POLICY, f"cache='{mode}'")
             for tier, attached in ((Tier.MEMO, self._memo), (Tier.SEMANTIC, self._similar)):
                 if attached is not None:
                     self._lookups[tier] = TierLookup(tier, *miss)
-
-        if (reply := self._from_memo()) is None:
-            request = self._call.request(self._draw)
-            if (reply := self._from_semantic(request)) is None:
-                if self._backend is None or self._mode == "only":
-                    yield from self._warn_of_wait()
-                    raise cache_miss(
-                        self._call, self._context.identity, self._lookups.values(), self._memo
-                    )
-                runtime, claim = self._runtime, None
-                runtime.active[self] = self._context.cancellation
-                try:
-                    claim = yield from self._await_turn()
-                    runtime.catch_up()
-                    # Whoever had the turn before may have stored the reply.
-                    if (reply := self._from_memo()) is None:
-                        return (
-                            yield from self._from_backend(self._backend, request, streams, claim)
-                        )
-                finally:
-                    runtime.active.pop(self, None)
-                    if claim:
-                        runtime.in_flight.release(claim)
-        if streams:
-            reuse = (reply.step.tier, reply.step.tokens_saved)
-            yield from (replace(delta, reuse=reuse) for delta in reply.deltas())
-        return reply
-
-    def _await_turn(self) -> Generator[Delta, None, Claim | None]:
-        """Waits until no identical call is in flight."""
-        if not self._reads or self._memo is None:
-            return None
-        in_flight = self._runtime.in_flight
-        if claim := in_flight.try_claim(self._key):
-            return claim
-        yield from self._warn_of_wait()
-        return in_flight.claim(self._key, self._context.cancellation, self._on_dispatch)
-
-    def _warn_of_wait(self) -> tuple[Delta, ...]:
-        return (MAY_WAIT,) if self._call.warns_of_waits else ()
 
     def _from_memo(self) -> Reply | None:
         if self._memo is None or not self._reads:
@@ -190,48 +151,67 @@ class Step:
         step = self._new_record(reply, state, None)
         step.served_by, step.tokens_saved = str(tier), step.total_tokens
         step.seconds_saved = max(0.0, entry.seconds - step.seconds)
-        return self._file(reply)
+        self._file(reply)
+        return self._succeed(reply)
 
-    def _from_backend(
-        self, backend: Backend, request: Request, streams: bool, claim: Claim | None
-    ) -> Steps:
-        self._context.cancellation.check()
-        finished, has_streamed, began = None, False, time.perf_counter()
+    def submit(self, streams: bool) -> Events:
+        self._cancellation.check()
+        assert self._backend
         # A backend may edit its request, and the tiers must file the reply under what was asked.
         is_needed_later = self._similar or self._runtime.memory_graph
-        own_copy = copy.deepcopy(request) if is_needed_later else request
-        stored = None if self._mode == "off" else self._newest_replies
+        request = copy.deepcopy(self._request) if is_needed_later else self._request
+        stored = None if self._mode is CacheMode.OFF else self._newest_replies
         context = self._context._replace(streams=streams, stored_replies=stored)
-        with closing(backend.submit(own_copy, context)) as events:
-            self._on_dispatch()
-            for event in events:
-                if isinstance(event, Finished):
-                    finished = event
-                elif streams:
-                    has_streamed = True
-                    yield from _paused(claim, event)
-        if finished is None:
-            raise BackendError(f"the stream of {self._call.model!r} ended with no reply")
+        return self._backend.submit(request, context)
 
-        seconds = finished.seconds or time.perf_counter() - began
+    def commit(self, finished: Finished) -> Reply:
+        if self._has_ended:
+            raise InvalidRequest("this miss has already been committed or abandoned")
+        seconds = finished.seconds or time.perf_counter() - self._missed_at
         try:
             payload = exact(finished.reply.to_json())
         except TypeError as error:
             raise BackendError(f"the reply of {self._call.model!r} is not JSON: {error}") from None
         reply = Reply.from_json(payload)  # exactly what a later hit will give
-        if streams and not has_streamed:
-            for delta in reply.deltas():
-                yield from _paused(claim, delta)
         objection = self._call.accept and self._objection(Reply.from_json(payload))
         if self._writes and not objection:
-            if self._memo is not None and self._memo.store:
-                yield from self._warn_of_wait()
-            self._publish(request, reply, payload, finished.prompt_ids, seconds)
+            self._publish(self._request, reply, payload, finished.prompt_ids, seconds)
         self._new_record(reply, finished.state, finished)
         self._file(reply)
         if objection:
             raise Rejected(f"accept refused the reply: {objection}", reply)
+        return self._succeed(reply)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """May be repeated, also after it was interrupted."""
+        runtime = self._runtime
+        # A call that failed has drawn nothing: its retry takes the same number.
+        numbered, self._numbered = self._numbered, None
+        if numbered:
+            runtime.draws.give_back(*numbered)
+        if self.claim.key:
+            runtime.in_flight.release(self.claim)
+        runtime.active.pop(self, None)
+        has_ended, self._has_ended = self._has_ended, True
+        if not has_ended and isinstance(error, Exception):
+            self._report(time.perf_counter() - self._began, None, error)
+
+    def _succeed(self, reply: Reply) -> Reply:
+        self._numbered = None
+        self.end()
+        if self._call.path is None:
+            self._runtime.metrics.count_run()
+        self._report(reply.step.seconds, reply.step, None)
         return reply
+
+    def _report(
+        self, seconds: float, step: ReuseStepRecord | None, error: Exception | None
+    ) -> None:
+        """A single call is a run of one node. A graph reports its nodes itself."""
+        if self._runtime.observer and self._call.path is None:
+            started_at = time.time() - (time.perf_counter() - self._began)
+            event = NodeEvent(self._call.name, "llm", started_at, seconds, step, error)
+            self._runtime.tell_observer("on_node", event)
 
     def _newest_replies(self) -> list[StoredReply]:
         return self._memo.newest(self._call.namespace, NUM_DRAFT_SOURCES) if self._memo else []
@@ -268,7 +248,7 @@ class Step:
             model=call.model,
             namespace=call.namespace,
             key=self._key.hex(),
-            run=self._run or self._id,
+            run=call.run or self._id,
             started_at=self._started_at,
             seconds=time.perf_counter() - self._began,
             lookups=(
@@ -289,30 +269,14 @@ class Step:
             step.semantic_source = outcome.source.step_id if outcome.source else ""
         return step
 
-    def _file(self, reply: Reply) -> Reply:
+    def _file(self, reply: Reply) -> None:
         runtime, call, identity = self._runtime, self._call, self._context.identity
-        if runtime.memory_graph and self._mode != "off":
+        leaves_trace = self._mode is not CacheMode.OFF
+        if runtime.memory_graph and leaves_trace:
             runtime.memory_graph.link(self._key, call.sources, call.namespace, identity)
-        keeps_text = self._mode != "off" and not reply.step.memo_hit
+        keeps_text = leaves_trace and not reply.step.memo_hit
         runtime.record(LoggedStep(reply.step, identity, call.body if keeps_text else b""))
+        for records in call.records:
+            records.append(reply.step)
         if runtime.observer and runtime.hears("on_reply"):
             runtime.tell_observer("on_reply", call.request(self._draw), reply)
-        return reply
-
-
-def _paused(claim: Claim | None, delta: Delta) -> Generator[Delta, None, None]:
-    """Hands a delta to the reader, and notes for how long the reader keeps the call waiting."""
-    if claim:
-        claim.paused_at = time.monotonic()
-    yield delta
-    if claim:
-        claim.paused_at = None
-
-
-def finish(steps: Steps) -> Reply:
-    try:
-        while True:
-            next(steps)
-    except StopIteration as stop:
-        reply: Reply = stop.value
-        return reply

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Self, TypeVar
@@ -12,9 +12,9 @@ from typing import Self, TypeVar
 from continuum.calls import Delta, Reply
 from continuum.concurrency import Cancellation
 from continuum.errors import InvalidRequest
-from continuum.pipeline.step import Steps
 
 T = TypeVar("T")
+Steps = Generator[Delta, None, Reply]
 MAX_THREADS = 512
 
 

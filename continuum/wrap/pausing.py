@@ -11,7 +11,6 @@ import httpx2
 from continuum.calls import Delta, Reply
 from continuum.concurrency import Cancellation
 from continuum.pipeline.streams import in_thread
-from continuum.pipeline.waits import MAY_WAIT
 from continuum.protocols import Context, Events
 from continuum.tiers.inflight import STALLED_SECONDS
 from continuum.wrap.exchange import Exchange
@@ -19,7 +18,7 @@ from continuum.wrap.tap import Tap
 
 Outcome = httpx2.Response | Tap | None
 
-_MISS = Delta()
+_MISS, MAY_WAIT = Delta(), Delta()
 
 
 class PausingExchange(Exchange):
@@ -39,7 +38,7 @@ class PausingStep:
         with exchange.errors():
             self._stream = exchange.step(True, Cancellation())
         self._reply: Reply | None = None
-        self._needs_thread = self.is_waiting = self._has_waited = False
+        self._needs_thread, self.is_waiting, self._has_waited = True, False, False
         self._timer: asyncio.TimerHandle | None = None
 
     async def look_up(self) -> Reply | None:
