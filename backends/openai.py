@@ -14,8 +14,8 @@ from continuum.calls import Request, has_seed
 from continuum.errors import BackendError
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
+from continuum.wire.api import Api, Json
 from continuum.wire.chat import CHAT, COMPLETIONS
-from continuum.wire.dialect import Dialect, Json
 
 if TYPE_CHECKING:
     import httpx2
@@ -53,14 +53,14 @@ class OpenAIBackend(RemoteBackend):
     def submit(self, request: Request, context: Context) -> Events:
         body: Json = {**request.options, "model": request.model}
         if request.prompt is None:
-            dialect = CHAT
+            api = CHAT
             body["messages"] = [
                 {name: value for name, value in message.items() if name != "thinking_blocks"}
                 for message in request.messages
             ]
         else:
-            dialect, body["prompt"] = COMPLETIONS, request.prompt
-        if type(top := body.get("logprobs")) is int and dialect is CHAT:
+            api, body["prompt"] = COMPLETIONS, request.prompt
+        if type(top := body.get("logprobs")) is int and api is CHAT:
             body |= {"logprobs": True, "top_logprobs": top}
         if self._streams:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -68,8 +68,8 @@ class OpenAIBackend(RemoteBackend):
             mixed = sha256(ascii((body["seed"], request.draw)).encode()).digest()
             body["seed"] = int.from_bytes(mixed[:4]) >> 1
         is_baseline = context.policy.kind is ReusePolicyKind.NEVER
-        prefixes = [] if is_baseline else _prefixes(body, dialect, context.namespace)
-        return self._events(dialect, body, prefixes, context.cancellation)
+        prefixes = [] if is_baseline else _prefixes(body, api, context.namespace)
+        return self._events(api, body, prefixes, context.cancellation)
 
     def _connect(self) -> Any:
         import openai
@@ -85,12 +85,12 @@ class OpenAIBackend(RemoteBackend):
             default_headers=self._headers,
         )
 
-    def _post(self, client: Any, dialect: Dialect, body: Json) -> httpx2.Response:
+    def _post(self, client: Any, api: Api, body: Json) -> httpx2.Response:
         import httpx2
 
         # Not `create`: every field is to go as it is, also those that the SDK has not heard of.
         response: httpx2.Response = client.post(
-            dialect.route,
+            api.route,
             body=body,
             cast_to=httpx2.Response,
             stream=True,
@@ -99,10 +99,10 @@ class OpenAIBackend(RemoteBackend):
         return response
 
 
-def _prefixes(body: Json, dialect: Dialect, namespace: str) -> list[bytes]:
+def _prefixes(body: Json, api: Api, namespace: str) -> list[bytes]:
     """A digest of the prompt up to each step, in the order in which the model reads it."""
-    prompt = body[dialect.prompt_field]
-    turns = [(m["role"], m) for m in prompt] if dialect is CHAT else prompt
+    prompt = body[api.prompt_field]
+    turns = [(m["role"], m) for m in prompt] if api is CHAT else prompt
     data = orjson.dumps([body.get("tools"), turns])
     state, prefixes = sha256(orjson.dumps([namespace, body["model"]])), []
     for end in range(PREFIX_STEP_BYTES, len(data) + 1, PREFIX_STEP_BYTES):

@@ -12,6 +12,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import orjson
@@ -23,7 +24,7 @@ from continuum.errors import BackendError, ContinuumError, InvalidRequest, descr
 from continuum.keys import digest
 from continuum.protocols import Backend, Events, Facts
 from continuum.sizes import check_count
-from continuum.wire.dialect import MALFORMED, Dialect, Json, StreamError
+from continuum.wire.api import MALFORMED, Api, Json, StreamError
 from continuum.wire.endpoints import endpoint_identity, finished, keyed_fields
 
 if TYPE_CHECKING:
@@ -77,19 +78,19 @@ class RemoteBackend(ForkSafe, Backend):
         """The SDK's client. It is made for the first miss, so that a hit needs no key."""
 
     @abstractmethod
-    def _post(self, client: Any, dialect: Dialect, body: Json) -> httpx2.Response:
+    def _post(self, client: Any, api: Api, body: Json) -> httpx2.Response:
         """The response, with its body still to be read."""
 
     def _events(
-        self, dialect: Dialect, body: Json, prefixes: Sequence[bytes], cancellation: Cancellation
+        self, api: Api, body: Json, prefixes: Sequence[bytes], cancellation: Cancellation
     ) -> Events:
         turn = self._warming.enter(prefixes, cancellation)
         try:
             with self._slot(cancellation), self._errors(body["model"], cancellation):
-                response = self._send(dialect, body)
+                response = self._send(api, body)
                 with closing(response), _interruptible(response, cancellation):
                     whole: Json = {}
-                    for news in _read(response, dialect):
+                    for news in _read(response, api):
                         cancellation.check()
                         if not isinstance(news, Delta):
                             whole = news
@@ -97,14 +98,14 @@ class RemoteBackend(ForkSafe, Backend):
                             if not turn.is_set():
                                 self._warming.leave(prefixes, turn, has_written=True)
                             yield news
-                reply = dialect.reply(whole)
+                reply = api.read_reply(whole)
             self._warming.leave(prefixes, turn, has_written=True)
             yield finished(reply)
         finally:
             if not turn.is_set():
                 self._warming.leave(prefixes, turn, has_written=False)
 
-    def _send(self, dialect: Dialect, body: Json) -> httpx2.Response:
+    def _send(self, api: Api, body: Json) -> httpx2.Response:
         with self.lock:
             client = self._client = self._client or self._connect()
             refused = [field for model, field in self._refused if model == body["model"]]
@@ -112,7 +113,7 @@ class RemoteBackend(ForkSafe, Backend):
             body = _without(field, body)
         while True:
             try:
-                return self._post(client, dialect, body)
+                return self._post(client, api, body)
             except Exception as error:
                 if not (field := _refused_field(error, body)):
                     raise
@@ -179,17 +180,16 @@ def _fits_a_header(key: str) -> bool:
     return key.isascii() and key.isprintable() and " " not in key
 
 
-def _read(response: httpx2.Response, dialect: Dialect) -> Generator[Delta | Json, None, None]:
+def _read(response: httpx2.Response, api: Api) -> Generator[Delta | Json, None, None]:
     """The deltas, and last the whole response."""
-    from httpx2 import EventSource
-
-    if "text/event-stream" not in response.headers.get("content-type", ""):
+    if not api.is_stream(response.status_code, response.headers):
         yield orjson.loads(response.read())
         return
-    assembler = dialect.assembler()
-    for news in EventSource(response):  # to the very end, so that the connection can be kept
-        if news.data and not assembler.has_ended:
-            yield assembler.push(news.data)
+    framing, assembler = api.framing(), api.assembler()
+    for chunk in chain(response.iter_bytes(), [b""]):  # to its end, which keeps the connection
+        for _, data in framing.feed(chunk):
+            if data and not assembler.has_ended:
+                yield assembler.push(data)
     if not assembler.has_ended:
         raise ValueError("the stream broke off before its end")
     yield assembler.response

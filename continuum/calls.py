@@ -212,7 +212,7 @@ class Delta:
     reasoning: str = ""
     tool_calls: tuple[dict[str, Any], ...] = ()
     raw: Any = field(default=None, compare=False)
-    """The provider's own event, where it is being passed on as it came."""
+    """Free for a backend's own use; Continuum neither sets nor reads it."""
     reuse: tuple[str, int] | None = field(default=None, compare=False)
     """The step's tier and tokens saved, where they are known before its record is."""
 

@@ -14,7 +14,7 @@ from continuum.calls import Request
 from continuum.errors import BackendError, InvalidRequest
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
-from continuum.wire.dialect import Dialect, Json
+from continuum.wire.api import Api, Json
 from continuum.wire.messages import MESSAGES
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class AnthropicBackend(RemoteBackend):
             raise BackendError("Anthropic needs an API key: set ANTHROPIC_API_KEY, or pass api_key")
         return client
 
-    def _post(self, client: Any, dialect: Dialect, body: Json) -> httpx2.Response:
+    def _post(self, client: Any, api: Api, body: Json) -> httpx2.Response:
         call = client.messages.with_streaming_response.create(
             model=body["model"],
             max_tokens=body["max_tokens"],

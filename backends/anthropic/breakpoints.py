@@ -18,8 +18,9 @@ from continuum.backends.warming import WARM_SECONDS
 from continuum.concurrency import ForkSafe
 from continuum.keys import common_prefix_len, digest
 from continuum.protocols import UNKNOWN
-from continuum.wire.dialect import Json, parts_of
+from continuum.wire.api import Json
 from continuum.wire.messages import THINKING
+from continuum.wire.parts import parts_of
 
 MAX_BREAKPOINTS = 4
 MIN_PREFIX_CHARS = 2048

@@ -9,7 +9,7 @@ import orjson
 
 from continuum.calls import Message, Request
 from continuum.errors import InvalidRequest
-from continuum.wire.dialect import MALFORMED, Json
+from continuum.wire.api import MALFORMED, Json
 
 DEFAULT_MAX_TOKENS = 4096
 

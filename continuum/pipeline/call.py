@@ -14,7 +14,7 @@ from continuum.keys import canonical_request, one_spelling
 from continuum.pipeline.inputs import inline_images, plain_format
 from continuum.policy import CacheMode
 from continuum.protocols import Backend
-from continuum.wire.dialect import links_media
+from continuum.wire.parts import links_media
 
 OWN_OPTIONS = frozenset({"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream"})
 _CONNECTION_OPTIONS = frozenset(

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from continuum.errors import InvalidRequest
 from continuum.pipeline.call import make_call
+from continuum.wire.registry import APIS
 
 MAX_ENTRY_CHARS = 8 * 2**20
 MAX_DEPTH = 64
@@ -113,15 +114,11 @@ def _too_deep(line: int) -> InvalidRequest:
 
 
 def read_requests(path: str) -> list[tuple[list[Any], dict[str, Any]]]:
-    """The messages and options of each chat-completions request, all checked before any is used."""
+    """The messages and options of each request, all checked before any is used."""
     requests = []
     for line, entry in read_objects(path):
-        is_batch_line = "messages" not in entry and isinstance(entry.get("body"), dict)
-        options = dict(entry["body"] if is_batch_line else entry)
-        messages = options.pop("messages", None)
-        for ignored in ("model", "stream", "stream_options"):
-            options.pop(ignored, None)
-        options = {name: value for name, value in options.items() if value is not None}
+        readings = filter(None, (api.read_logged(entry) for api in APIS))
+        messages, options = next(readings, (None, {}))
         try:
             if not isinstance(messages, list):
                 raise InvalidRequest("a request needs 'messages', a list")

@@ -1,22 +1,19 @@
-"""What goes back to a client, and errors in OpenAI's shape."""
+"""What goes back to a client."""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import NamedTuple
 
 import orjson
 
 from continuum.errors import BackendError, CacheMiss, ContinuumError, InvalidRequest
-from continuum.wire.dialect import Json
+from continuum.wire.api import Api, Json, Refusal
 
 Headers = Sequence[tuple[bytes, bytes]]
 JSON = (b"content-type", b"application/json")
-EVENTS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _RETRY_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry")
 
 
@@ -26,25 +23,13 @@ class Answer(NamedTuple):
     body: bytes | AsyncGenerator[bytes, None]
 
 
-class Refusal(Exception):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        self.status, self.headers = status, headers or {}
-        self.body: Json = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+def error_body(refusal: Refusal, api: Api) -> Json:
+    return refusal.body or api.render_error(refusal)
 
-    def answer(self) -> Answer:
-        headers = [(name.encode(), value.encode()) for name, value in self.headers.items()]
-        return Answer(self.status, [JSON, *headers], orjson.dumps(self.body))
+
+def refused(refusal: Refusal, api: Api) -> Answer:
+    headers = [(name.encode(), value.encode()) for name, value in refusal.headers.items()]
+    return Answer(refusal.status, [JSON, *headers], orjson.dumps(error_body(refusal, api)))
 
 
 def refusal_for(error: Exception, fields: Iterable[str] = ()) -> Refusal:

@@ -14,13 +14,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from continuum.server.answers import Answer, Refusal, refusal_for
+from continuum.server.answers import Answer, refusal_for, refused
 from continuum.server.completions import Completions, unknown_model
 from continuum.server.metrics import Metrics
 from continuum.server.proxy import Proxy
 from continuum.server.requests import tenant_of
 from continuum.server.settings import Settings
 from continuum.session import Session
+from continuum.wire.api import Refusal
+from continuum.wire.chat import CHAT
+from continuum.wire.registry import APIS
 
 
 def create_app(session: Session, settings: Settings) -> Starlette:
@@ -56,9 +59,9 @@ def create_app(session: Session, settings: Settings) -> Starlette:
         if proxy:
             await proxy.client.aclose()
 
+    paths = [path for api in APIS if api.is_served for path in (api.route, *api.other_routes)]
     routes = [
-        Route("/v1/chat/completions", completions, methods=["POST"]),
-        Route("/v1/completions", completions, methods=["POST"]),
+        *(Route(f"/v1{path}", completions, methods=["POST"]) for path in paths),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/health", health),
@@ -72,7 +75,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         where = f"{request.method} {request.scope['path'][:80]!r}"
         error = Refusal(error.status_code, f"{error.detail}: {where}", headers=error.headers)
-    return _response(refusal_for(error).answer())
+    return _response(refused(refusal_for(error), CHAT))
 
 
 def _response(answer: Answer) -> Response:

@@ -10,38 +10,34 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from continuum.server import served
-from continuum.server.answers import Answer, Refusal, refusal_for
+from continuum.server.answers import Answer, error_body, refusal_for, refused
 from continuum.server.metrics import Metrics
 from continuum.server.proxy import Proxy
 from continuum.server.requests import cache_options, parse_body, read_body, tenant_of
 from continuum.server.settings import Settings
 from continuum.session import Session
-from continuum.wire import chat
-from continuum.wire.dialect import Dialect, event
+from continuum.wire import registry
+from continuum.wire.api import Api, Refusal
 
 CLIENT_LEFT = 499
-_DONE = event(chat.DONE)
 
 
 class Completions:
-    """The ASGI app of both routes. Starlette's own responses notice a disconnect only once they
+    """The ASGI app of the APIs. Starlette's own responses notice a disconnect only once they
     have begun, and a call spends most of its life before that."""
 
     def __init__(
         self, session: Session, settings: Settings, proxy: Proxy | None, metrics: Metrics
     ) -> None:
-        self._session, self._settings, self._proxy, self._metrics = (
-            session,
-            settings,
-            proxy,
-            metrics,
-        )
+        self._session, self._settings = session, settings
+        self._proxy, self._metrics = proxy, metrics
         self._num_admitted = 0
         metrics.in_flight.set_function(lambda: self._num_admitted)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, began = Request(scope, receive), time.perf_counter()
-        dialect = chat.CHAT if scope["path"].endswith(chat.CHAT.route) else chat.COMPLETIONS
+        api = registry.find(scope["path"])
+        assert api
         answer: Answer | None = None
         try:
             tenant = tenant_of(request.headers, self._settings)
@@ -50,13 +46,13 @@ class Completions:
                 raise Refusal(429, message, code="queue_full", headers={"retry-after": "1"})
             self._num_admitted += 1
             try:
-                answer = await self._until_client_leaves(request, dialect, tenant, send)
+                answer = await self._until_client_leaves(request, api, tenant, send)
             finally:
                 self._num_admitted -= 1
         except Refusal as refusal:
-            await _start(answer := refusal.answer(), send)
+            await _start(answer := refused(refusal, api), send)
         status = answer.status if answer else CLIENT_LEFT
-        self._metrics.requests.labels(f"/v1{dialect.route}", status).inc()
+        self._metrics.requests.labels(f"/v1{api.route}", status).inc()
         if answer:
             if tier := dict(answer.headers).get(b"x-continuum-tier"):
                 self._metrics.seconds.labels(tier.decode()).observe(time.perf_counter() - began)
@@ -64,14 +60,14 @@ class Completions:
             await send({"type": "http.response.body", "body": answer.body})
 
     async def _until_client_leaves(
-        self, request: Request, dialect: Dialect, tenant: str, send: Send
+        self, request: Request, api: Api, tenant: str, send: Send
     ) -> Answer | None:
         """Sends all of the answer but the body that it returns."""
         try:
             content = await read_body(request, self._settings.max_body_bytes)
         except ClientDisconnect:
             return None
-        work = asyncio.create_task(self._respond(request, dialect, tenant, content, send))
+        work = asyncio.create_task(self._respond(request, api, tenant, content, send))
         leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnect
         try:
             await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -82,17 +78,17 @@ class Completions:
         return None if work.cancelled() else work.result()
 
     async def _respond(
-        self, request: Request, dialect: Dialect, tenant: str, content: bytes, send: Send
+        self, request: Request, api: Api, tenant: str, content: bytes, send: Send
     ) -> Answer:
-        body = parse_body(content, dialect.prompt_field)
+        body = parse_body(content, api.prompt_field, request.path_params)
         options = cache_options(request.headers, self._settings.ttl)
         namespace = "/".join(filter(None, (self._session.cache_namespace(), tenant)))
         session = self._session.using(namespace, **options)
         try:
             if model := self._settings.models.get(body["model"]):
-                answer = await served.serve(session, model, dialect, body)
+                answer = await served.serve(session, model, api, request.scope["path"], body)
             elif self._proxy:
-                answer = await self._proxy.serve(session, dialect, request.headers, content)
+                answer = await self._proxy.serve(session, api, request, content)
             else:
                 raise unknown_model(body["model"], self._settings)
         except Exception as error:
@@ -100,17 +96,17 @@ class Completions:
         if isinstance(answer.body, bytes):
             await _start(answer, send)
             return answer
-        last = b""
+        last, ending = b"", (api.framing.encode(api.last_event),) if api.last_event else ()
         async with aclosing(answer.body) as chunks:
             await _start(answer, send)
             try:
                 async for chunk in chunks:
-                    if chunk.endswith(_DONE):  # a client hangs up on reading it
+                    if chunk.endswith(ending):  # a client hangs up on reading it
                         last = chunk
                     else:
                         await send({"type": "http.response.body", "body": chunk, "more_body": True})
             except Exception as error:
-                last = event(refusal_for(error, body).body)
+                last = api.framing.encode(error_body(refusal_for(error, body), api))
         return answer._replace(body=last)
 
 

@@ -7,19 +7,20 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
+from urllib.parse import quote
 
 import httpx2
 import orjson
 from starlette.datastructures import Headers
+from starlette.requests import Request
 
-from continuum.server.answers import Answer, Refusal
+from continuum.server.answers import Answer
 from continuum.server.requests import CREDENTIAL_HEADERS
 from continuum.server.settings import Settings
 from continuum.session import Session
-from continuum.wire.dialect import Dialect, Json
-from continuum.wrap.async_transport import AsyncTransport
+from continuum.wire.api import Api, Json, Refusal
 from continuum.wrap.clients import SDK_DEFAULTS
-from continuum.wrap.exchange import is_stream
+from continuum.wrap.transports import AsyncTransport
 
 TRUST_SECONDS = 60
 """For how long after the upstream has accepted a forwarded key it gets hits with no new check."""
@@ -53,23 +54,19 @@ class Proxy:
         method, url = "POST" if content else "GET", self._base_url + route
         return self.client.build_request(method, url, headers=sent, content=content)
 
-    async def serve(
-        self, session: Session, dialect: Dialect, headers: Headers, content: bytes
-    ) -> Answer:
-        answer = await self._answer(session, dialect, headers, content)
+    async def serve(self, session: Session, api: Api, asked: Request, content: bytes) -> Answer:
+        answer = await self._answer(session, api, asked, content)
         if self._forwards_keys and answer.status == 200:
             caller, tier = session.cache_namespace(), dict(answer.headers).get(b"x-continuum-tier")
             if tier not in (b"memo", b"semantic"):
                 self._trust(caller)
             elif time.monotonic() >= self._trusted_until.get(caller, 0):
-                listed = await self._list_models(headers)
+                listed = await self._list_models(asked.headers)
                 if listed and listed.status_code == 401:
                     # The key may only lack the right to list models, so let the call decide.
                     if session.replays():
                         return self._whole(listed)
-                    return await self._answer(
-                        session.using(cache="refresh"), dialect, headers, content
-                    )
+                    return await self._answer(session.using(cache="refresh"), api, asked, content)
                 self._trust(caller)
         return answer
 
@@ -84,16 +81,15 @@ class Proxy:
                 return await self.client.send(self._request("/models", headers, None))
         return None
 
-    async def _answer(
-        self, session: Session, dialect: Dialect, headers: Headers, content: bytes
-    ) -> Answer:
-        transport = AsyncTransport(session, self.client, [dialect], restates_usage=True)
-        request = self._request(dialect.route, headers, content)
+    async def _answer(self, session: Session, api: Api, asked: Request, content: bytes) -> Answer:
+        transport, route = AsyncTransport(session, self.client, api), api.match(asked.scope["path"])
+        assert route
+        request = self._request(quote(route[0], safe="/:@"), asked.headers, content)
         with _reaching_upstream():
             response = await transport.handle_async_request(request)
             response.request = request
-            is_whole = not is_stream(response) or "x-continuum-step" in response.headers
-            if is_whole:
+            is_stream = api.is_stream(response.status_code, response.headers)
+            if not is_stream or "x-continuum-step" in response.headers:
                 async with aclosing(response):
                     await response.aread()
                 return self._whole(response)

@@ -13,9 +13,8 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from continuum.keys import digest
-from continuum.server.answers import Refusal
 from continuum.server.settings import CLIENT_SECONDS, MAX_MODEL_CHARS, MAX_NESTING, Settings
-from continuum.wire.dialect import Json
+from continuum.wire.api import Json, Refusal
 
 CREDENTIAL_HEADERS = ("authorization", "openai-organization", "openai-project")
 
@@ -67,7 +66,8 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
     return bytes(content)
 
 
-def parse_body(content: bytes, prompt_field: str) -> Json:
+def parse_body(content: bytes, prompt_field: str, in_path: Json) -> Json:
+    """With the fields that the path gives."""
     too_deep = f"is nested more than {MAX_NESTING} deep"
     try:
         body = orjson.loads(content)
@@ -80,6 +80,7 @@ def parse_body(content: bytes, prompt_field: str) -> Json:
         for name, value in body.items():
             if _is_deeper(value, MAX_NESTING - 1):
                 raise Refusal(400, f"{name[:80]!r} {too_deep}", name[:80])
+    body |= in_path
     shapes = {"model": (str, "text"), "stream": (bool, "true or false")}
     shapes |= {"stream_options": (dict, "an object")}
     for name in ("model", prompt_field):

@@ -2,54 +2,25 @@
 
 from __future__ import annotations
 
-import copy
+import time
+import uuid
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
 
 import orjson
 
 from continuum.calls import Delta, Reply, usage_of
-from continuum.wire.dialect import Dialect, Json, StreamError, event, names_a_file
+from continuum.wire.api import Api, Json, Refusal, StreamError
+from continuum.wire.merging import merge
+from continuum.wire.parts import names_a_file
+from continuum.wire.sse import Events
 
+COMPLETION_MAX_TOKENS = 16
 DONE = "[DONE]"
-_LABELS = frozenset({"role", "id", "type", "name", "format"})
-"""Some servers repeat these in every chunk, where other strings come piece by piece."""
 _JOINED = ("text", "logprobs")
 """Of a choice's own fields, those that come piece by piece."""
 _FAILURES = ("error", "abort")
-
-
-def _merge(whole: Json, piece: Json) -> None:
-    for name, value in piece.items():
-        held = whole.get(name)
-        if isinstance(value, str) and held is not None:
-            if name not in _LABELS or not held or (name == "name" and value != held):
-                whole[name] = held + value
-        elif isinstance(value, list):
-            whole[name] = held if isinstance(held, list) else []
-            _merge_items(whole[name], value)
-        elif held is None:
-            whole[name] = copy.deepcopy(value) if isinstance(value, dict) else value
-        elif isinstance(value, dict):
-            _merge(held, value)
-        elif value is not None:
-            whole[name] = value
-
-
-def _merge_items(items: list[Any], pieces: list[Any]) -> None:
-    for piece in pieces:
-        index = piece.get("index") if isinstance(piece, dict) else None
-        earlier = (item for item in reversed(items) if item.get("index") == index)
-        held = None if index is None else next(earlier, None)
-        if held is None or any(_differs(held, piece, name) for name in ("id", "type")):
-            items.append(copy.deepcopy(piece))
-        else:
-            _merge(held, piece)
-
-
-def _differs(held: Json, piece: Json, name: str) -> bool:
-    return bool(held.get(name) and piece.get(name) and held[name] != piece[name])
+_ONLY_AS: Json = {"n": 1, "best_of": 1, "echo": False, "suffix": ""}
+_ONLY_AS |= {"logprobs": False, "top_logprobs": 0}
 
 
 def _text(content: object) -> str:
@@ -63,26 +34,17 @@ def _reasoning(message: Json) -> str:
 
 
 class ChunkAssembler:
-    """A chunk comes for each token, and all but its delta mostly repeats the one before."""
-
     def __init__(self) -> None:
         self.response: Json = {"choices": []}
         self.has_ended = False
         self._choices: dict[int, Json] = {}
-        self._last_chunk: Json | None = None
-        self._last_piece: Json | None = None
 
     def push(self, data: str) -> Delta:
-        said = self.add(data)
-        calls = tuple(said.get("tool_calls") or ())
-        return Delta(_text(said.get("content")), _reasoning(said), calls)
-
-    def add(self, data: str) -> Json:
-        """Returns the first choice's delta."""
-        first: Json = {}
+        """Of the first choice."""
         if data.startswith(DONE):
             self._end()
-            return first
+            return Delta()
+        first: Json = {}
         chunk = orjson.loads(data)
         if chunk.get("error"):
             raise StreamError(chunk)
@@ -92,23 +54,20 @@ class ChunkAssembler:
             if "delta" in piece or "text" not in piece:  # some servers send both
                 said = piece.pop("delta", None) or {}
                 if (message := choice.get("message")) and message["role"]:
-                    _merge(message, said)
+                    merge(message, said)
                 else:
-                    _merge(choice, {"message": {"role": "assistant", **said}})
+                    merge(choice, {"message": {"role": "assistant", **said}})
             else:
                 said = {"content": piece["text"]}
             if "text" in piece or piece.get("logprobs") is not None:
-                _merge(choice, {name: piece.pop(name) for name in _JOINED if name in piece})
-            if piece != self._last_piece:
-                self._last_piece = piece
-                _update(choice, piece)
+                merge(choice, {name: piece.pop(name) for name in _JOINED if name in piece})
+            _update(choice, piece)
             if index == 0:
                 first = said
         chunk.pop("obfuscation", None)
-        if chunk != self._last_chunk:
-            self._last_chunk = chunk
-            _update(self.response, chunk)
-        return first
+        _update(self.response, chunk)
+        calls = tuple(first.get("tool_calls") or ())
+        return Delta(_text(first.get("content")), _reasoning(first), calls)
 
     def _end(self) -> None:
         self.has_ended = True
@@ -142,30 +101,6 @@ def _usage(response: Json) -> Json:
     return {**given, **usage_of(*counts), "prompt_tokens_details": details}
 
 
-def reply_of(response: Json) -> Reply:
-    first = response["choices"][0]
-    if response.get("error") or any(
-        c.get("finish_reason") in _FAILURES for c in response["choices"]
-    ):
-        raise ValueError("the response reports an error")
-    message = first["message"] if "message" in first else {"content": first["text"]}
-    carried = {n: message[n] for n in ("refusal", "reasoning_details") if message.get(n)}
-    return Reply(
-        text=_text(message.get("content")),
-        reasoning=_reasoning(message) or None,
-        tool_calls=message.get("tool_calls") or [],
-        usage=_usage(response),
-        finish_reason=first.get("finish_reason") or "stop",
-        message_fields=carried or None,
-        raw=response,
-    )
-
-
-def wants_usage(request: Json) -> bool:
-    options = request.get("stream_options")
-    return isinstance(options, dict) and bool(options.get("include_usage"))
-
-
 def _deltas(message: Json) -> list[Json]:
     """As OpenAI sends them: the role first, and no text or tool call with it."""
     opening = dict(message)
@@ -179,51 +114,152 @@ def _deltas(message: Json) -> list[Json]:
     return [opening, *rest]
 
 
-def replay(response: Json, request: Json) -> Iterator[bytes]:
-    head = {name: value for name, value in response.items() if name not in ("choices", "usage")}
-    if head.get("object") != "text_completion":
-        head["object"] = "chat.completion.chunk"
-    for position, choice in enumerate(response["choices"]):
-        going = {"index": choice.get("index", position), "finish_reason": None}
-        last = {name: value for name, value in choice.items() if name != "message"}
-        if "message" in choice:
-            for delta in _deltas(choice["message"]):
-                yield event({**head, "choices": [{**going, "delta": delta}]})
-            last["delta"] = {}
-        yield event({**head, "choices": [{**going, **last}]})
-    if wants_usage(request) and response.get("usage"):
-        yield event({**head, "choices": [], "usage": response["usage"]})
-    yield event(DONE)
+def _wants_usage(body: Json) -> bool:
+    options = body.get("stream_options")
+    return isinstance(options, dict) and bool(options.get("include_usage"))
 
 
-def as_hit(usage: Json) -> Json:
-    """The usage of a reply for which no token of the prompt was computed."""
-    details = usage.get("prompt_tokens_details") or {}
-    cached = usage.get("prompt_tokens", 0)
-    return {**usage, "prompt_tokens_details": {**details, "cached_tokens": cached}}
+def _options(body: Json, prompt_field: str) -> Json:
+    others = (prompt_field, "model", "stream", "stream_options")
+    return {name: value for name, value in body.items() if value is not None and name not in others}
 
 
-def _rests_on_state(request: Json) -> bool:
-    messages = request.get("messages") or ()
-    return (
-        any(request.get(name) is not None for name in ("web_search_options", "data_sources"))
-        or any(
-            tool.get("type") not in ("function", "custom") for tool in request.get("tools") or ()
+class _Translation:
+    """With OpenAI's defaults, so a request with no temperature is sampled."""
+
+    def __init__(self, body: Json, prompt_field: str) -> None:
+        self._body, self._is_chat = body, prompt_field == "messages"
+        self.prompt = prompt = body[prompt_field]
+        self.options = {"temperature": 1, **_options(body, prompt_field)}
+        for name, neutral in _ONLY_AS.items():
+            if self.options.pop(name, neutral) != neutral:
+                shown = orjson.dumps(neutral).decode()
+                raise Refusal(400, f"this server takes {name} only as {shown}", name)
+        if not self._is_chat:
+            self.options.setdefault("max_tokens", COMPLETION_MAX_TOKENS)
+            if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+                if len(prompt) > 1:
+                    raise Refusal(400, "this server takes one prompt in a request", "prompt")
+                self.prompt = prompt[0]
+        kind = "chat.completion.chunk" if body.get("stream") else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": kind if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": body["model"],
+        }
+
+    def whole(self, reply: Reply) -> Json:
+        said = self._saying("message", reply.message, reply.finish_reason)
+        return said | {"usage": self._usage(reply)}
+
+    def opening(self) -> Iterator[object]:
+        if self._is_chat:
+            yield self._saying("delta", {"role": "assistant"})
+
+    def events(self, delta: Delta) -> Iterator[object]:
+        pieces = (delta.text, delta.reasoning, delta.tool_calls)
+        named = zip(("content", "reasoning_content", "tool_calls"), pieces, strict=True)
+        yield self._saying("delta", {name: piece for name, piece in named if piece})
+
+    def closing(self, reply: Reply) -> Iterator[object]:
+        empty = {} if reply.text or reply.tool_calls else {"content": ""}
+        yield self._saying("delta", empty | (reply.message_fields or {}), reply.finish_reason)
+        if _wants_usage(self._body):
+            yield {**self._head, "choices": [], "usage": self._usage(reply)}
+        yield DONE
+
+    def _saying(self, name: str, fields: Json, finish_reason: str | None = None) -> Json:
+        said = {name: fields} if self._is_chat else {"text": fields.get("content") or ""}
+        choice = {"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}
+        return {**self._head, "choices": [choice]}
+
+    def _usage(self, reply: Reply) -> Json:
+        step = reply.step
+        return reply.usage | usage_of(step.total_tokens, step.output_tokens, step.tokens_saved)
+
+
+class Chat(Api):
+    provider, route = "openai", "/chat/completions"
+    framing, assembler, last_event = Events, ChunkAssembler, DONE
+
+    def rests_on_state(self, body: Json) -> bool:
+        messages = body.get("messages") or ()
+        return (
+            any(body.get(name) is not None for name in ("web_search_options", "data_sources"))
+            or any(
+                tool.get("type") not in ("function", "custom") for tool in body.get("tools") or ()
+            )
+            or any(message.get("audio") for message in messages)
+            or names_a_file(messages)
         )
-        or any(message.get("audio") for message in messages)
-        or names_a_file(messages)
-    )
+
+    def read_logged(self, entry: Json) -> tuple[object, Json] | None:
+        is_batch_line = "messages" not in entry and isinstance(entry.get("body"), dict)
+        body = entry["body"] if is_batch_line else entry
+        return (body["messages"], _options(body, "messages")) if "messages" in body else None
+
+    def translate(self, body: Json) -> _Translation:
+        return _Translation(body, self.prompt_field)
+
+    def with_usage(self, body: Json) -> Json | None:
+        given = body.get("stream_options") or {}
+        if _wants_usage(body) or not isinstance(given, dict):
+            return None
+        return {**body, "stream_options": {**given, "include_usage": True}}
+
+    def refuses_usage(self, status: int, content: bytes) -> bool:
+        return status in (400, 422) and b"stream_options" in content
+
+    def is_usage(self, data: str) -> bool:
+        chunk = orjson.loads(data) if '"prompt_tokens"' in data else {}
+        return bool(chunk.get("usage")) and not chunk.get("choices")
+
+    def read_reply(self, response: Json) -> Reply:
+        first = response["choices"][0]
+        if response.get("error") or any(
+            c.get("finish_reason") in _FAILURES for c in response["choices"]
+        ):
+            raise ValueError("the response reports an error")
+        message = first["message"] if "message" in first else {"content": first["text"]}
+        carried = {n: message[n] for n in ("refusal", "reasoning_details") if message.get(n)}
+        return Reply(
+            text=_text(message.get("content")),
+            reasoning=_reasoning(message) or None,
+            tool_calls=message.get("tool_calls") or [],
+            usage=_usage(response),
+            finish_reason=first.get("finish_reason") or "stop",
+            message_fields=carried or None,
+            raw=response,
+        )
+
+    def render_stream(self, response: Json, body: Json) -> Iterator[object]:
+        head = {name: value for name, value in response.items() if name not in ("choices", "usage")}
+        if head.get("object") != "text_completion":
+            head["object"] = "chat.completion.chunk"
+        for position, choice in enumerate(response["choices"]):
+            going = {"index": choice.get("index", position), "finish_reason": None}
+            last = {name: value for name, value in choice.items() if name != "message"}
+            if "message" in choice:
+                for delta in _deltas(choice["message"]):
+                    yield {**head, "choices": [{**going, "delta": delta}]}
+                last["delta"] = {}
+            yield {**head, "choices": [{**going, **last}]}
+        if _wants_usage(body) and response.get("usage"):
+            yield {**head, "choices": [], "usage": response["usage"]}
+        yield DONE
+
+    def as_hit(self, response: Json) -> Json:
+        if not (usage := response.get("usage")):
+            return response
+        details = usage.get("prompt_tokens_details") or {}
+        details = {**details, "cached_tokens": usage.get("prompt_tokens", 0)}
+        return {**response, "usage": {**usage, "prompt_tokens_details": details}}
 
 
-CHAT = Dialect(
-    "openai",
-    "/chat/completions",
-    "messages",
-    ChunkAssembler,
-    reply_of,
-    replay,
-    _rests_on_state,
-    usage_is_optional=True,
-    signs_of_end=(DONE.encode(),),
-)
-COMPLETIONS = replace(CHAT, route="/completions", prompt_field="prompt")
+class Completions(Chat):
+    route, kind, prompt_field = "/completions", "prompt", "prompt"
+    is_wrapped = False
+
+
+CHAT, COMPLETIONS = Chat(), Completions()

@@ -20,7 +20,6 @@ _CARRIAGE = (
 _IRRELEVANT = re.compile(f"{_CREDENTIAL}|{_TRACING}|{_CARRIAGE}", re.IGNORECASE)
 
 
-@lru_cache(maxsize=1024)
 def matters(name: str) -> bool:
     return not _IRRELEVANT.search(name)
 

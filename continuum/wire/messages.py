@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import orjson
 
 from continuum.calls import Delta, Reply, usage_of
-from continuum.wire.dialect import Dialect, Json, StreamError, event, names_a_file, tool_call
+from continuum.wire.api import Api, Json, Refusal, StreamError
+from continuum.wire.parts import names_a_file, tool_call
+from continuum.wire.sse import NamedEvents
 
 _FINISH_REASONS = {
     "end_turn": "stop",
@@ -21,10 +23,6 @@ _CLIENT_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_")
 _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
 THINKING = ("thinking", "redacted_thinking")
 
-_Said = tuple[str, str, tuple[Json, ...]]
-"""Text, reasoning and tool calls. Not a `Delta`, which a wrapped stream would make for nothing."""
-_NOTHING: _Said = ("", "", ())
-
 
 class MessageAssembler:
     def __init__(self) -> None:
@@ -34,9 +32,6 @@ class MessageAssembler:
         self._call_numbers: dict[int, int] = {}
 
     def push(self, data: str) -> Delta:
-        return Delta(*self.add(data))
-
-    def add(self, data: str) -> _Said:
         news = orjson.loads(data)
         match news["type"]:
             case "content_block_delta":
@@ -56,16 +51,16 @@ class MessageAssembler:
                 self.response.update(news.pop("delta"), **news)
             case "message_stop":
                 self.has_ended = True
-        return _NOTHING
+        return Delta()
 
-    def _start(self, index: int, block: Json) -> _Said:
+    def _start(self, index: int, block: Json) -> Delta:
         self.response["content"].append(block)
         if block["type"] != "tool_use":
-            return block.get("text") or "", block.get("thinking") or "", ()
+            return Delta(block.get("text") or "", block.get("thinking") or "")
         number = self._call_numbers[index] = len(self._call_numbers)
-        return "", "", ({"index": number, **tool_call(block["id"], block["name"], "")},)
+        return Delta(tool_calls=({"index": number, **tool_call(block["id"], block["name"], "")},))
 
-    def _extend(self, index: int, piece: Json) -> _Said:
+    def _extend(self, index: int, piece: Json) -> Delta:
         block = self.response["content"][index]
         match piece.pop("type"):
             case "input_json_delta":
@@ -77,50 +72,24 @@ class MessageAssembler:
             case "text_delta" | "thinking_delta":
                 for name, text in piece.items():
                     block[name] = (block.get(name) or "") + text if isinstance(text, str) else text
-                return piece.get("text", ""), piece.get("thinking", ""), ()
+                return Delta(piece.get("text", ""), piece.get("thinking", ""))
             case other:
                 raise ValueError(f"a delta of the unknown type {other!r}")
-        return _NOTHING
+        return Delta()
 
-    def _stop(self, index: int) -> _Said:
+    def _stop(self, index: int) -> Delta:
         block = self.response["content"][index]
         if text := self._inputs.pop(index, ""):
             block["input"] = orjson.loads(text)
         if index not in self._call_numbers:
-            return _NOTHING
+            return Delta()
         # Whole, so that the deltas add up to the reply's arguments, spacing included.
         call = {"index": self._call_numbers[index], "function": {"arguments": _arguments(block)}}
-        return "", "", (call,)
+        return Delta(tool_calls=(call,))
 
 
 def _arguments(block: Json) -> str:
     return orjson.dumps(block["input"]).decode()
-
-
-def reply_of(response: Json) -> Reply:
-    blocks, counts, reason = response["content"], response["usage"], response["stop_reason"]
-    if not reason:
-        raise ValueError("the message has no stop_reason")
-    read, written = (counts.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
-    # Anthropic's input_tokens leaves out what was read from its cache or written to it.
-    usage = usage_of(counts["input_tokens"] + read + written, int(counts["output_tokens"]), read)
-    usage["prompt_tokens_details"]["cache_write_tokens"] = written
-    if thought := (counts.get("output_tokens_details") or {}).get("thinking_tokens"):
-        usage["completion_tokens_details"] = {"reasoning_tokens": thought}
-    thinking = [block for block in blocks if block["type"] in THINKING]
-    return Reply(
-        text="".join(block["text"] for block in blocks if block["type"] == "text"),
-        reasoning="".join(block.get("thinking", "") for block in thinking) or None,
-        tool_calls=[
-            tool_call(block["id"], block["name"], _arguments(block))
-            for block in blocks
-            if block["type"] == "tool_use"
-        ],
-        usage=usage,
-        finish_reason=_FINISH_REASONS.get(reason) or str(reason),
-        message_fields={"thinking_blocks": thinking} if thinking else None,
-        raw=response,
-    )
 
 
 def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
@@ -141,38 +110,64 @@ def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
     return block, []
 
 
-def replay(response: Json, request: Json) -> Iterator[bytes]:
-    def named(name: str, **fields: object) -> bytes:
-        return event({"type": name, **fields}, name)
+class Messages(Api):
+    provider, route = "anthropic", "/v1/messages"
+    framing, assembler = NamedEvents, MessageAssembler
+    is_served = False
 
-    ending = {name: response[name] for name in _STOP_FIELDS if name in response}
-    yield named("message_start", message={**response, **dict.fromkeys(ending), "content": []})
-    for index, block in enumerate(response["content"]):
-        start, pieces = _in_pieces(block)
-        yield named("content_block_start", index=index, content_block=start)
-        for piece in pieces:
-            yield named("content_block_delta", index=index, delta=piece)
-        yield named("content_block_stop", index=index)
-    yield named("message_delta", delta=ending, usage=response["usage"])
-    yield named("message_stop")
+    def rests_on_state(self, body: Json) -> bool:
+        kinds = (tool.get("type") or "custom" for tool in body.get("tools") or ())
+        return (
+            any(body.get(name) for name in ("container", "mcp_servers", "diagnostics"))
+            or not all(kind.startswith(_CLIENT_TOOLS) for kind in kinds)
+            or names_a_file(body.get("messages"))
+        )
+
+    def read_reply(self, response: Json) -> Reply:
+        blocks, counts, reason = response["content"], response["usage"], response["stop_reason"]
+        if not reason:
+            raise ValueError("the message has no stop_reason")
+        read, written = (
+            counts.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation")
+        )
+        # Anthropic's input_tokens leaves out what was read from its cache or written to it.
+        usage = usage_of(
+            counts["input_tokens"] + read + written, int(counts["output_tokens"]), read
+        )
+        usage["prompt_tokens_details"]["cache_write_tokens"] = written
+        if thought := (counts.get("output_tokens_details") or {}).get("thinking_tokens"):
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        thinking = [block for block in blocks if block["type"] in THINKING]
+        return Reply(
+            text="".join(block["text"] for block in blocks if block["type"] == "text"),
+            reasoning="".join(block.get("thinking", "") for block in thinking) or None,
+            tool_calls=[
+                tool_call(block["id"], block["name"], _arguments(block))
+                for block in blocks
+                if block["type"] == "tool_use"
+            ],
+            usage=usage,
+            finish_reason=_FINISH_REASONS.get(reason) or str(reason),
+            message_fields={"thinking_blocks": thinking} if thinking else None,
+            raw=response,
+        )
+
+    def render_stream(self, response: Json, body: Json) -> Iterator[Json]:
+        ending = {name: response[name] for name in _STOP_FIELDS if name in response}
+        begun = {**response, **dict.fromkeys(ending), "content": []}
+        yield {"type": "message_start", "message": begun}
+        for index, block in enumerate(response["content"]):
+            start, pieces = _in_pieces(block)
+            yield {"type": "content_block_start", "index": index, "content_block": start}
+            for piece in pieces:
+                yield {"type": "content_block_delta", "index": index, "delta": piece}
+            yield {"type": "content_block_stop", "index": index}
+        yield {"type": "message_delta", "delta": ending, "usage": response["usage"]}
+        yield {"type": "message_stop"}
+
+    def render_error(self, refusal: Refusal) -> Json:
+        kind = super().render_error(refusal)["error"]["type"].replace("server_", "api_")
+        return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
 
-def _rests_on_state(request: Json) -> bool:
-    kinds = (tool.get("type") or "custom" for tool in request.get("tools") or ())
-    return (
-        any(request.get(name) for name in ("container", "mcp_servers", "diagnostics"))
-        or not all(kind.startswith(_CLIENT_TOOLS) for kind in kinds)
-        or names_a_file(request.get("messages"))
-    )
-
-
-MESSAGES = Dialect(
-    "anthropic",
-    "/v1/messages",
-    "messages",
-    MessageAssembler,
-    reply_of,
-    replay,
-    _rests_on_state,
-    signs_of_end=(b"message_stop",),
-)
+MESSAGES = Messages()

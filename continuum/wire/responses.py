@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import orjson
 
 from continuum.calls import Delta, Reply, usage_of
-from continuum.wire.dialect import Dialect, Json, StreamError, event, names_a_file, tool_call
+from continuum.wire.api import Api, Json, StreamError
+from continuum.wire.parts import names_a_file, tool_call
+from continuum.wire.sse import NamedEvents
 
 _STATE_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
 _CLIENT_TOOLS = (
@@ -36,10 +38,6 @@ class ResponseAssembler:
         self._items: list[Json] = []
 
     def push(self, data: str) -> Delta:
-        self.add(data)
-        return Delta()
-
-    def add(self, data: str) -> None:
         news = orjson.loads(data)
         match news["type"]:
             case "error" | "response.failed":
@@ -49,33 +47,7 @@ class ResponseAssembler:
             case "response.completed" | "response.incomplete":
                 self.response, self.has_ended = news["response"], True
                 self.response["output"] = self.response.get("output") or self._items
-
-
-def reply_of(response: Json) -> Reply:
-    if response.get("error") or response["status"] not in ("completed", "incomplete"):
-        raise ValueError(f"the response is {response['status']}")
-    items, counts = response["output"], response.get("usage") or {}
-    parts = [p for item in items for name in ("summary", "content") for p in item.get(name) or ()]
-    calls = [
-        tool_call(item["call_id"], item["name"], item["arguments"])
-        if item["type"] == "function_call"
-        else item
-        for item in items
-        if item["type"].endswith("_call")
-    ]
-    cached = (counts.get("input_tokens_details") or {}).get("cached_tokens") or 0
-    ended = "tool_calls" if calls else "stop"
-    return Reply(
-        text="".join(part["text"] for part in parts if part["type"] == "output_text"),
-        reasoning="".join(
-            p["text"] for p in parts if p["type"] in ("summary_text", "reasoning_text")
-        )
-        or None,
-        tool_calls=calls,
-        usage=usage_of(counts.get("input_tokens") or 0, counts.get("output_tokens") or 0, cached),
-        finish_reason="length" if response["status"] == "incomplete" else ended,
-        raw=response,
-    )
+        return Delta()
 
 
 def _emptied(whole: Json) -> Json:
@@ -114,35 +86,61 @@ def _item_events(item: Json, output_index: int) -> Events:
     yield "output_item.done", {"output_index": output_index, "item": item}
 
 
-def replay(response: Json, request: Json) -> Iterator[bytes]:
-    begun: Json = {"response": {**response, "status": "in_progress", "output": [], "usage": None}}
-    events = [("created", begun), ("in_progress", begun)]
-    for index, item in enumerate(response["output"]):
-        events += _item_events(item, index)
-    events.append((response["status"], {"response": response}))
-    for number, (name, fields) in enumerate(events):
-        kind = f"response.{name}"
-        yield event({"type": kind, "sequence_number": number, **fields}, kind)
+class Responses(Api):
+    provider, route, prompt_field = "openai", "/responses", "input"
+    framing, assembler = NamedEvents, ResponseAssembler
+    is_served = False
+
+    def rests_on_state(self, body: Json) -> bool:
+        items = body["input"] if isinstance(body.get("input"), list) else ()
+        return (
+            any(body.get(name) for name in _STATE_FIELDS)
+            or bool((body.get("prompt_cache_options") or {}).get("prewarm"))
+            or any(tool.get("type") not in _CLIENT_TOOLS for tool in body.get("tools") or ())
+            or any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items)
+            or names_a_file(items)
+        )
+
+    def read_reply(self, response: Json) -> Reply:
+        if response.get("error") or response["status"] not in ("completed", "incomplete"):
+            raise ValueError(f"the response is {response['status']}")
+        items, counts = response["output"], response.get("usage") or {}
+        parts = [
+            p for item in items for name in ("summary", "content") for p in item.get(name) or ()
+        ]
+        calls = [
+            tool_call(item["call_id"], item["name"], item["arguments"])
+            if item["type"] == "function_call"
+            else item
+            for item in items
+            if item["type"].endswith("_call")
+        ]
+        cached = (counts.get("input_tokens_details") or {}).get("cached_tokens") or 0
+        ended = "tool_calls" if calls else "stop"
+        return Reply(
+            text="".join(part["text"] for part in parts if part["type"] == "output_text"),
+            reasoning="".join(
+                p["text"] for p in parts if p["type"] in ("summary_text", "reasoning_text")
+            )
+            or None,
+            tool_calls=calls,
+            usage=usage_of(
+                counts.get("input_tokens") or 0, counts.get("output_tokens") or 0, cached
+            ),
+            finish_reason="length" if response["status"] == "incomplete" else ended,
+            raw=response,
+        )
+
+    def render_stream(self, response: Json, body: Json) -> Iterator[Json]:
+        begun: Json = {
+            "response": {**response, "status": "in_progress", "output": [], "usage": None}
+        }
+        events = [("created", begun), ("in_progress", begun)]
+        for index, item in enumerate(response["output"]):
+            events += _item_events(item, index)
+        events.append((response["status"], {"response": response}))
+        for number, (name, fields) in enumerate(events):
+            yield {"type": f"response.{name}", "sequence_number": number, **fields}
 
 
-def _rests_on_state(request: Json) -> bool:
-    items = request["input"] if isinstance(request.get("input"), list) else ()
-    return (
-        any(request.get(name) for name in _STATE_FIELDS)
-        or bool((request.get("prompt_cache_options") or {}).get("prewarm"))
-        or any(tool.get("type") not in _CLIENT_TOOLS for tool in request.get("tools") or ())
-        or any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items)
-        or names_a_file(items)
-    )
-
-
-RESPONSES = Dialect(
-    "openai",
-    "/responses",
-    "input",
-    ResponseAssembler,
-    reply_of,
-    replay,
-    _rests_on_state,
-    signs_of_end=(b"response.completed", b"response.incomplete"),
-)
+RESPONSES = Responses()

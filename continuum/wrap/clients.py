@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import httpx2
 
 from continuum.errors import InvalidRequest
-from continuum.wrap.async_transport import AsyncTransport
-from continuum.wrap.exchange import READS_WHOLE, Host
-from continuum.wrap.transport import Transport
+from continuum.wrap.exchange import Host
+from continuum.wrap.transports import AsyncTransport, Transport
 
 T = TypeVar("T")
 
@@ -29,19 +28,11 @@ class ReusingClient(httpx2.Client):
         self.inner: httpx2.Client = _inner(inner, httpx2.Client)
         super().__init__(transport=Transport(host, self.inner), **_settings(self.inner))
 
-    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        request.extensions[READS_WHOLE] = not options.get("stream")
-        return super().send(request, **options)
-
 
 class AsyncReusingClient(httpx2.AsyncClient):
     def __init__(self, host: Host, inner: httpx2.AsyncClient | None) -> None:
         self.inner: httpx2.AsyncClient = _inner(inner, httpx2.AsyncClient)
         super().__init__(transport=AsyncTransport(host, self.inner), **_settings(self.inner))
-
-    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        request.extensions[READS_WHOLE] = not options.get("stream")
-        return await super().send(request, **options)
 
 
 def _inner(client: object, kind: type[T]) -> T:

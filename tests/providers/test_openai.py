@@ -4,7 +4,7 @@ import pytest
 
 from continuum import Session
 from continuum.backends import OpenAIBackend
-from continuum.wire.chat import ChunkAssembler, reply_of
+from continuum.wire.chat import CHAT, ChunkAssembler
 from tests.support.providers import RICH, WEATHER, Turn
 from tests.support.sessions import registry, user
 
@@ -58,7 +58,7 @@ def assembled(*deltas, **last):
         assembler.push(json.dumps({"choices": [{"index": 0, "delta": delta}]}))
     assembler.push(json.dumps({"choices": [{"delta": {}, "finish_reason": "stop"}], **last}))
     assembler.push("[DONE]")
-    return reply_of(assembler.response)
+    return CHAT.read_reply(assembler.response)
 
 
 def test_labels_that_a_server_repeats_are_not_joined():

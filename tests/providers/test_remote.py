@@ -2,14 +2,14 @@
 
 import asyncio
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from continuum import BackendError, CacheMiss, Graph, InvalidRequest, Reason, Rejected, Session
-from continuum.backends import AnthropicBackend, OpenAIBackend
+from continuum.backends import AnthropicBackend, OpenAIBackend, remote, warming
 from tests.support.providers import KEY, RICH, WEATHER, Provider, Turn, stored_bytes, until
 from tests.support.serving import remote_backends
 from tests.support.sessions import python, registry, user
@@ -20,6 +20,26 @@ DOCUMENT = "".join(f"Clause {n}: the tenant keeps the garden in order.\n" for n 
 @pytest.fixture(params=["openai:m", "anthropic:m"])
 def model(request):
     return request.param
+
+
+@pytest.fixture
+def held_back(monkeypatch):
+    """The threads that have waited in vain, for a slot or for a warm cache."""
+    threads = set()
+
+    def noting(wait):
+        def waiting(self, *arguments, **options):
+            if not (has_come := wait(self, *arguments, **options)):
+                threads.add(threading.get_ident())
+            return has_come
+
+        return waiting
+
+    slots = type("Slots", (threading.Semaphore,), {"acquire": noting(threading.Semaphore.acquire)})
+    turn = type("Turn", (threading.Event,), {"wait": noting(threading.Event.wait)})
+    monkeypatch.setattr(remote, "threading", SimpleNamespace(Semaphore=slots))
+    monkeypatch.setattr(warming, "threading", SimpleNamespace(Event=turn))
+    return threads
 
 
 def test_the_providers_cached_tokens_are_the_prefix_hit(session, provider, model):
@@ -133,16 +153,16 @@ def test_a_silent_provider_times_out(provider, model):
         Session("s", remote_backends(provider, timeout=0.2)).chat(user("hi"), model=model)
 
 
-def test_no_more_than_max_concurrency_calls_run_at_once(provider, model):
+def test_no_more_than_max_concurrency_calls_run_at_once(provider, model, held_back):
     hold, session = threading.Event(), Session("s", remote_backends(provider, max_concurrency=2))
     provider.rule = lambda seen: Turn(hold=hold)
     with ThreadPoolExecutor(6) as pool:
         replies = [pool.submit(session.chat, user(f"q{n}"), model=model) for n in range(6)]
-        until(lambda: len(provider.seen) >= 2)
-        time.sleep(0.2)
-        held = len(provider.seen)
-        hold.set()
-    assert held == 2 and len({reply.result().text for reply in replies}) == 6
+        try:
+            until(lambda: len(provider.seen) == 2 and len(held_back) == 4)
+        finally:
+            hold.set()
+    assert len({reply.result().text for reply in replies}) == 6
 
 
 def test_cancelling_hangs_up_on_the_provider(session, provider, model):
@@ -168,23 +188,23 @@ def fan_out(model, count=5):
 
 
 @pytest.mark.parametrize("first", [Turn(), Turn(status=500)])
-def test_a_fan_out_waits_for_its_first_request_to_warm_the_cache(session, provider, model, first):
+def test_a_fan_out_waits_for_its_first_request_to_warm_the_cache(
+    held_back, session, provider, model, first
+):
     warm, rest = threading.Event(), threading.Event()
-    provider.script = [replace(first, hold=warm), Turn(hold=rest)][
-        : 1 if first.status == 200 else 2
-    ]
+    provider.script = [replace(first, hold=warm), Turn(hold=rest)]
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(session.run, fan_out(model), {"doc": DOCUMENT})
-        until(lambda: provider.seen)
-        time.sleep(0.2)
-        sent = [len(provider.seen)]
-        warm.set()
-        if first.status != 200:  # the next one goes first in its place
-            until(lambda: len(provider.seen) > 1)
-            time.sleep(0.2)
-            sent.append(len(provider.seen))
-        rest.set()
-    assert sent == ([1] if first.status == 200 else [1, 2])
+        try:
+            until(lambda: len(provider.seen) == 1 and len(held_back) == 4)
+            warm.set()
+            if first.status != 200:  # the next one goes first in its place
+                until(lambda: len(provider.seen) == 2)
+                held_back.clear()
+                until(lambda: len(provider.seen) == 2 and len(held_back) == 3)
+        finally:
+            warm.set()
+            rest.set()
     assert (run.exception() is None) == (first.status == 200)
     until(lambda: len(provider.seen) == 5)
     assert all(seen.content.count(b"Clause") == 200 for seen in provider.seen)

@@ -12,6 +12,7 @@ import pytest
 from continuum import Session
 from continuum.backends import AnthropicBackend, OpenAIBackend
 from continuum.server import Settings, listen, make_server
+from continuum.tiers.inflight import CallsInFlight
 from tests.support.providers import KEY, Provider, until
 from tests.support.sessions import ROOT, registry
 
@@ -32,6 +33,18 @@ def isolated(monkeypatch):
 def provider():
     with Provider() as running:
         yield running
+
+
+@pytest.fixture
+def waiters(monkeypatch):
+    """The claims of the calls that have had to wait for an identical one."""
+    waiting, take = set(), CallsInFlight.take
+
+    def noting(self, claim, key, on_wait):
+        take(self, claim, key, lambda: (waiting.add(claim), on_wait()))
+
+    monkeypatch.setattr(CallsInFlight, "take", noting)
+    return waiting
 
 
 def remote_backends(provider, **settings):

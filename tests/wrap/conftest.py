@@ -1,1 +1,1 @@
-from tests.support.serving import isolated, provider, session  # noqa: F401
+from tests.support.serving import isolated, provider, session, waiters  # noqa: F401

@@ -1,4 +1,4 @@
-"""An async call uses a thread for what could wait, and for nothing else.
+"""An async call never blocks its loop.
 
 Where a test holds something that a call needs, it lets go from the loop. A call that blocked the
 loop would therefore never end, so each hold also ends by itself, and fails the test if it does.
@@ -10,15 +10,14 @@ import threading
 from contextlib import closing, contextmanager
 from functools import cache
 
+import openai
 import pytest
 
-from continuum import CacheMiss, MemoTable, ReuseObserver, Session
+from continuum import ReuseObserver, Session
 from continuum.pipeline import streams
 from continuum.scope import Scope
-from continuum.wrap import pausing
 from tests.support.providers import Turn, until
 from tests.support.sdks import Api
-from tests.support.sessions import registry
 
 
 @pytest.fixture
@@ -29,13 +28,13 @@ def api(provider):
 @pytest.fixture
 def pools(monkeypatch):
     """Of each piece of work that went to a thread."""
-    used = []
+    used, submit = [], streams._submit
 
-    def in_thread(function, cancellation, pool):
+    def noting(function, pool="async"):
         used.append(pool)
-        return streams.in_thread(function, cancellation, pool)
+        return submit(function, pool)
 
-    monkeypatch.setattr(pausing, "in_thread", in_thread)
+    monkeypatch.setattr(streams, "_submit", noting)
     return used
 
 
@@ -89,30 +88,12 @@ def writing(path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_on_a_local_file_only_a_commit_takes_a_thread(api, session, pools, stream):
-    async def scene(ask):
-        pools.clear()
-        assert await ask("known", stream) == "reply 1"
-        assert await ask("known", stream, temperature=1) == "reply 2"
-        assert pools == []
-        assert [await ask("new", stream) for _ in range(2)] == ["reply 3"] * 2
-        assert pools == ["commit"]
-
-    run(api, session, scene)
-
-
-def test_without_a_store_nothing_does(api, pools):
-    with Session("plain", registry()) as session:
-        session.set_memo_table(MemoTable())
-        assert run(api, session, lambda ask: ask("known")) == "reply 1" and pools == []
-
-
-def test_hits_go_on_while_a_commit_waits_for_another_writer(api, session, provider, pools):
+def test_hits_go_on_while_a_commit_waits_for_another_writer(api, session, pools, stream):
     async def scene(ask):
         pools.clear()
         with held(writing(store_of(session).path)):
-            miss = asyncio.create_task(ask("new"))
-            await asyncio.to_thread(until, lambda: pools)
+            miss = asyncio.create_task(ask("new", stream))
+            await asyncio.to_thread(until, lambda: "commit" in pools)
             session.memo_table().drop(Scope("all"))  # so that the hit must read the file
             assert await ask("known") == "reply 1" and not miss.done()
         assert await miss == "reply 2"
@@ -138,24 +119,23 @@ def test_a_file_whose_readers_wait_for_writers_is_read_on_a_thread(api, tmp_path
         with held(writing(path)):
             miss = asyncio.create_task(ask("new"))
             await asyncio.to_thread(until, lambda: pools)
-        assert await miss == "reply 2" and pools == ["lookup", "commit"]
+        assert await miss == "reply 2"
 
     with Session.open(path) as session:
         run(api, session, scene)
 
 
-def test_a_call_waits_for_another_sessions_on_a_thread(api, session, provider, pools):
+def test_a_call_waits_for_another_sessions_on_a_thread(api, session, provider, waiters):
     async def scene(ask):
-        pools.clear()
         provider.script = [Turn(hold=(hold := threading.Event()))]
         with Session.open(store_of(session).path) as other:
             first = asyncio.create_task(asyncio.to_thread(api.ask, other.wrap(api.client()), "new"))
             await asyncio.to_thread(until, lambda: provider.seen[1:])
             second = asyncio.create_task(ask("new"))
-            await asyncio.to_thread(until, lambda: pools)
+            await asyncio.to_thread(until, lambda: waiters)
             hold.set()
             assert api.text(await first) == await second == "reply 2"
-        assert len(provider.seen) == 2 and pools == ["lookup"]
+        assert len(provider.seen) == 2
 
     run(api, session, scene)
 
@@ -165,7 +145,7 @@ def test_more_waiting_calls_than_threads_still_make_one(api, session, provider, 
         pools.clear()
         provider.script = [Turn(hold=(hold := threading.Event()))]
         calls = asyncio.gather(*(ask("new") for _ in range(8)))
-        await asyncio.to_thread(until, lambda: len(pools) == 7)
+        await asyncio.to_thread(until, lambda: len(pools) == 8 and provider.seen[1:])
         hold.set()
         assert await asyncio.wait_for(calls, 20) == ["reply 2"] * 8 and len(provider.seen) == 2
 
@@ -174,7 +154,7 @@ def test_more_waiting_calls_than_threads_still_make_one(api, session, provider, 
     run(api, session, scene)
 
 
-def test_users_code_never_runs_on_the_loop(api, session):
+def test_users_code_never_runs_on_the_loop(api, session, provider):
     threads = []
 
     class Observer(ReuseObserver):
@@ -186,22 +166,12 @@ def test_users_code_never_runs_on_the_loop(api, session):
             assert [await ask("known"), await ask("new")] == ["reply 1", "reply 2"]
         session.set_observer(Observer())
         assert [await ask("known"), await ask("newer")] == ["reply 1", "reply 3"]
+        provider.script = [Turn(status=500)]
+        with pytest.raises(openai.InternalServerError):
+            await ask("failing")
 
     run(api, session, scene)
-    assert len(threads) == 4 and threading.current_thread() not in threads
-
-
-def test_forgetting_and_explaining_a_cache_miss_take_a_thread(api, session, pools):
-    async def scene(ask):
-        pools.clear()
-        with session.step(cache="only"), pytest.raises(CacheMiss):
-            await ask("new")
-        assert pools == ["lookup"]
-        with Session.open(store_of(session).path) as other:
-            other.forget(namespace=other.cache_namespace())
-        assert await ask("known") == "reply 2" and pools == ["lookup", "lookup", "commit"]
-
-    run(api, session, scene)
+    assert len(threads) == 5 and threading.current_thread() not in threads
 
 
 def test_a_run_of_hits_lets_other_tasks_run(api, session):

@@ -4,9 +4,11 @@ import asyncio
 import gzip
 import inspect
 import json
+import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
 
 import anthropic
 import httpx2
@@ -15,6 +17,8 @@ import pydantic
 import pytest
 
 from continuum import CacheMiss, InvalidRequest, Rejected, SemanticCacheIndex, Session
+from continuum.tiers import inflight
+from continuum.wrap import transports
 from tests.support.providers import KEY, RICH, Provider, Turn, stored_bytes, until
 from tests.support.sdks import Api
 from tests.support.sessions import python, user
@@ -202,8 +206,8 @@ def test_a_reply_that_fails_accept_is_not_stored(api, session, client, provider)
     assert raised.value.reply.text == "reply 1" and len(step.records) == 2
 
 
-def test_identical_calls_wait_for_one_and_outlive_its_cancelling(api, session, provider):
-    hold = threading.Event()
+def test_identical_calls_wait_for_one_and_outlive_its_cancelling(session, provider, waiters):
+    api, hold = Api("chat", provider), threading.Event()
     provider.rule = lambda seen: Turn(hold=hold)
 
     async def stampede():
@@ -211,7 +215,7 @@ def test_identical_calls_wait_for_one_and_outlive_its_cancelling(api, session, p
         first = asyncio.create_task(api.ask(client))
         await asyncio.to_thread(until, lambda: provider.seen)
         rest = asyncio.gather(*(api.ask(client) for _ in range(15)))
-        await asyncio.sleep(0.2)
+        await asyncio.to_thread(until, lambda: len(waiters) == 15)
         assert len(provider.seen) == 1
         first.cancel()
         await asyncio.to_thread(until, lambda: provider.seen[0].has_left and provider.seen[1:])
@@ -222,30 +226,74 @@ def test_identical_calls_wait_for_one_and_outlive_its_cancelling(api, session, p
     assert len(provider.seen) == 2
 
 
-def test_a_slow_async_stream_keeps_its_claim_and_an_unread_one_does_not(session, provider):
+def test_a_slow_stream_keeps_its_claim_and_an_unread_one_does_not(
+    session, provider, waiters, monkeypatch
+):
+    monkeypatch.setattr(inflight, "STALLED_SECONDS", 0)
     api, hold = Api("chat", provider), threading.Event()
-    provider.script = [Turn(hold=hold, hold_after=1)]
+    client, claims = session.wrap(api.client()), session._runtime.in_flight._claims
 
-    async def ask():
-        client = session.wrap(api.client(is_async=True))
-        both = asyncio.gather(api.astream(client), api.astream(client))
-        await asyncio.to_thread(until, lambda: provider.seen)
-        async with await api.ask(client, stream=True, model="other"):
-            assert api.text(await api.ask(client, model="other")) == "reply 3"
-        await asyncio.sleep(0.3)
+    async def read(first):
+        async with session.wrap(api.client(is_async=True)) as client:
+            async with await api.ask(client, stream=True, model="unread"):
+                assert api.text(await api.ask(client, model="unread")) == "reply 2"
+            provider.script = [Turn(hold=hold, hold_after=1)]
+            return [first.set() async for _ in await api.ask(client, stream=True, model="async")]
+
+    with ThreadPoolExecutor(4) as pool:
+        begun = [threading.Event(), threading.Event()]
+        slow = [pool.submit(asyncio.run, read(begun[0]))]
+        assert begun[0].wait(20)
+        with api.ask(client, stream=True, model="also unread"):
+            assert api.text(api.ask(client, model="also unread")) == "reply 5"
+        provider.script = [Turn(hold=hold, hold_after=1)]
+        slow.append(pool.submit(lambda: [begun[1].set() for _ in api.ask(client, stream=True)]))
+        assert begun[1].wait(20)
+        until(lambda: len(claims) == 2 and not any(c.has_stalled for c in claims.values()))
+        waiters.clear()
+        same = [pool.submit(api.ask, client, model=model) for model in ("async", "m")]
+        until(lambda: len(waiters) == 2)
         hold.set()
-        return [api.text(result) for result in await both]
+    assert all(one.result() for one in slow) and len(provider.seen) == 6
+    assert [api.text(one.result()) for one in same] == ["reply 3", "reply 6"]
 
-    assert asyncio.run(ask()) == ["reply 1"] * 2 and len(provider.seen) == 3
 
-
-def test_threads_that_ask_the_same_make_one_call(api, client, provider):
+def test_threads_that_ask_the_same_make_one_call(session, provider, waiters):
     provider.script = [Turn(hold=(hold := threading.Event()))]
+    client = session.wrap((api := Api("chat", provider)).client())
     with ThreadPoolExecutor(16) as pool:
         results = pool.map(lambda _: api.text(api.ask(client)), range(16))
-        time.sleep(0.2)
+        until(lambda: len(waiters) == 15)
         hold.set()
         assert set(results) == {"reply 1"} and len(provider.seen) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_interrupt_at_any_call_or_return_leaves_no_claim(session, provider, stream):
+    """Its traceback is kept, as a notebook keeps it."""
+    client, claims = session.http_client(), session._runtime.in_flight._claims
+    ours = str(Path(transports.__file__).parent)
+
+    def interrupt(frame, event, argument):
+        is_ours = any(f.f_code.co_filename.startswith(ours) for f in (frame, frame.f_back))
+        is_taken = event in ("call", "c_return") and frame.f_code.co_name != "__del__"
+        if is_ours and is_taken and next(passed) == moment:
+            raise KeyboardInterrupt
+
+    for moment in count():
+        passed, kept = count(), None
+        asked = {"messages": user(f"{moment}"), "temperature": 0, "stream": stream}
+        sys.setprofile(interrupt)
+        try:
+            client.post(f"{provider.url}/chat/completions", json=asked)
+        except KeyboardInterrupt as error:
+            kept = error
+        finally:
+            sys.setprofile(None)
+        assert not claims, moment
+        if next(passed) <= moment:
+            break
+    assert moment > 30 and kept is None
 
 
 def test_tenants_share_no_entry(api, session, client):

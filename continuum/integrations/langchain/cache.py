@@ -13,17 +13,15 @@ from langchain_core.messages import message_to_dict, messages_from_dict
 from langchain_core.outputs import ChatGeneration, Generation
 from pydantic_core import to_jsonable_python
 
-from continuum.calls import Delta, Message, Reply, usage_of
-from continuum.concurrency import Cancellation
+from continuum.calls import Message, Reply, usage_of
 from continuum.errors import Rejected, describe, warn
 from continuum.keys import digest
 from continuum.pipeline.call import Foreign
-from continuum.protocols import Backend, Context, Events, Facts, Finished
+from continuum.pipeline.lookup import Miss
 from continuum.session import Session
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _OF_ONE_RUN = ("id", "response_metadata", "usage_metadata")
-_ABSENT = Delta()
 
 
 class ContinuumCache(BaseCache):
@@ -37,11 +35,11 @@ class ContinuumCache(BaseCache):
         self._session = session
 
     def lookup(self, prompt: str, llm_string: str) -> Sequence[Generation] | None:
-        call = self._foreign(prompt, llm_string, _Given(None))
-        with self._session.relay(call, True, Cancellation()) as stream:
-            if any(delta is _ABSENT for delta in stream):
-                return None
-        return [_generation(stored) for stored in (stream.reply.raw or {})["generations"]]
+        found = self._session.lookup(self._foreign(prompt, llm_string))
+        if isinstance(found, Miss):
+            found.abandon()  # LangChain does not say when its own call fails
+            return None
+        return [_generation(stored) for stored in (found.reply.raw or {})["generations"]]
 
     def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
         try:
@@ -49,9 +47,9 @@ class ContinuumCache(BaseCache):
         except ValueError as error:
             warn(f"a LangChain result is not JSON, and was not stored: {describe(error)}")
             return
-        call = self._foreign(prompt, llm_string, _Given(reply))
-        with suppress(Rejected):
-            next(self._session.relay(call, False, Cancellation()), None)
+        if isinstance(found := self._session.lookup(self._foreign(prompt, llm_string)), Miss):
+            with suppress(Rejected):
+                found.commit(reply)
 
     def clear(self, **kwargs: Any) -> None:
         """Forgets what LangChain caches stored in this namespace, and nothing else."""
@@ -61,7 +59,7 @@ class ContinuumCache(BaseCache):
         namespace = self._session.cache_namespace()
         return "langchain:cache" + (f"/{digest(namespace).hex()[:16]}" if namespace else "")
 
-    def _foreign(self, prompt: str, llm_string: str, backend: Backend) -> Foreign:
+    def _foreign(self, prompt: str, llm_string: str) -> Foreign:
         # Only a digest: a model that LangChain cannot serialise may list its key here.
         options: dict[str, Any] = {"settings": digest(llm_string).hex()}
         for name in ("temperature", "seed"):
@@ -69,22 +67,11 @@ class ContinuumCache(BaseCache):
                 rf"""["']{name}["'][:,] (-?\d+(?:\.\d+)?(?:e-?\d+)?)""", llm_string
             ):
                 options[name] = float(found[-1])  # a call's own arguments come last
+        model = self._model()
+        identity = digest("langchain", model.partition(":")[2]).hex()
         if messages := _messages(prompt):
-            return Foreign(self._model(), "messages", messages, options, backend)
-        return Foreign(self._model(), "prompt", prompt, options, backend)
-
-
-class _Given(Backend):
-    """LangChain calls the model itself. A lookup leaves its step at the first sign of a miss."""
-
-    def __init__(self, reply: Reply | None) -> None:
-        self._reply = reply
-
-    def identify(self, model: str, facts: Facts, offline: bool) -> str:
-        return digest("langchain", model).hex()
-
-    def submit(self, request: object, context: Context) -> Events:
-        yield _ABSENT if self._reply is None else Finished(self._reply)
+            return Foreign(model, "messages", messages, options, identity)
+        return Foreign(model, "prompt", prompt, options, identity)
 
 
 def _messages(prompt: str) -> list[Message]:
