@@ -106,8 +106,7 @@ def test_stopping_ends_the_calls_that_are_late(session, provider, monkeypatch, c
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_lets_calls_finish_and_a_second_ends_them(tmp_path, provider, number):
+def test_a_signal_lets_calls_finish_and_a_second_ends_them(tmp_path, provider):
     def is_refused():
         with suppress(ConnectionError), connect(url):
             return False
@@ -124,11 +123,11 @@ def test_a_signal_lets_calls_finish_and_a_second_ends_them(tmp_path, provider, n
             body = ASK | {"model": name}
             calls.append(pool.submit(httpx2.post, f"{url}/chat/completions", json=body, timeout=60))
             until(lambda: len(provider.seen) == len(calls))
-        process.send_signal(number)
+        process.send_signal(signal.SIGTERM)
         until(is_refused)
         hold.set()
         assert calls[0].result().status_code == 200
-        process.send_signal(number)
+        process.send_signal(signal.SIGINT)
         assert isinstance(calls[1].exception(), httpx2.TransportError)
         process.wait(60)
     assert (tmp_path / "log").read_text() == f"Serving on {url}\n"

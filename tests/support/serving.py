@@ -2,10 +2,12 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 
@@ -21,12 +23,15 @@ _AMBIENT = ("OPENAI_", "ANTHROPIC_", "CONTINUUM_API", "CONTINUUM_UP", "LANGSMITH
 
 
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch):
+def isolated(request, monkeypatch, tmp_path):
     """No key, endpoint or tracing of the developer's own is used."""
     for name in [name for name in os.environ if name.startswith(_AMBIENT)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    if not request.node.get_closest_marker("real"):  # loading certificates slows every new client
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+        monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
 
 
 @pytest.fixture
@@ -55,8 +60,19 @@ def remote_backends(provider, **settings):
     )
 
 
+@cache
+def _new_store(folder):
+    """To copy it is quicker than to make another."""
+    folder.mkdir()
+    Session.open(folder / "agent.db").close()
+    return folder
+
+
 @pytest.fixture
-def session(tmp_path, provider):
+def session(tmp_path, tmp_path_factory, provider):
+    shutil.copytree(
+        _new_store(tmp_path_factory.getbasetemp() / "new-store"), tmp_path, dirs_exist_ok=True
+    )
     with Session.open(tmp_path / "agent.db", backends=remote_backends(provider)) as opened:
         yield opened
 

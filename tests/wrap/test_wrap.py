@@ -34,6 +34,10 @@ def api(request, provider):
     return Api(request.param, provider)
 
 
+one_api = pytest.mark.parametrize("api", ["chat"], indirect=True)
+"""For a rule in which the API has no part."""
+
+
 @pytest.fixture
 def client(api, session):
     return session.wrap(api.client())
@@ -83,9 +87,9 @@ def test_a_miss_is_sent_as_the_sdk_made_it(api, client, provider):
     )
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
+def test_whatever_can_change_the_reply_is_in_the_key(api, client):
+    changes = [
+        {},
         {"body": {"reasoning_effort": "high"}},
         {"body": {"cache": "a vendor's option with the name of one of ours"}},
         {"body": {"system": "Be brief."}},
@@ -93,11 +97,9 @@ def test_a_miss_is_sent_as_the_sdk_made_it(api, client, provider):
         {"extra_headers": {"anthropic-beta": "long-context"}},
         {"extra_query": {"api-version": "2"}},
         {"model": "other"},
-    ],
-)
-def test_whatever_can_change_the_reply_is_in_the_key(api, client, change):
-    texts = [api.text(api.ask(client, **options)) for options in ({}, change, {}, change)]
-    assert texts == ["reply 1", "reply 2", "reply 1", "reply 2"]
+    ]
+    texts = [api.text(api.ask(client, **change)) for change in changes * 2]
+    assert texts == [f"reply {number}" for number in range(1, len(changes) + 1)] * 2
 
 
 def test_the_endpoint_is_in_the_key_and_credentials_are_nowhere(api, session, client, tmp_path):
@@ -113,6 +115,7 @@ def test_the_endpoint_is_in_the_key_and_credentials_are_nowhere(api, session, cl
     assert KEY.encode() not in stored_bytes(tmp_path)
 
 
+@one_api
 def test_a_request_with_no_temperature_is_sampled_and_says_how_to_replay(api, session, client):
     with session.step() as step:
         votes = {api.text(api.ask(client, temperature=None)) for _ in range(5)}
@@ -124,6 +127,7 @@ def test_a_request_with_no_temperature_is_sampled_and_says_how_to_replay(api, se
     assert drawn == ["reply 6", "reply 7", "reply 6"]
 
 
+@one_api
 def test_five_votes_are_replayed_as_five_draws(api, provider, tmp_path):
     def vote():
         with Session.open(tmp_path / "votes.db", sampled="replay") as session:
@@ -134,7 +138,11 @@ def test_five_votes_are_replayed_as_five_draws(api, provider, tmp_path):
     assert len(provider.seen) == 5
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("api", "way"),
+    [*zip(["chat", "responses", "messages", "messages"], WAYS, strict=True)],
+    indirect=["api"],
+)
 def test_a_providers_error_comes_as_it_is_and_is_not_stored(api, session, provider, way):
     provider.script = [Turn(status=429, error="slow down", headers={"retry-after": "7"})]
     ask = api.ways(session)[way]
@@ -296,6 +304,7 @@ def test_an_interrupt_at_any_call_or_return_leaves_no_claim(session, provider, s
     assert moment > 30 and kept is None
 
 
+@one_api
 def test_tenants_share_no_entry(api, session, client):
     ann, bob = session.using(namespace="ann"), session.using(namespace="bob")
     assert api.text(api.ask(ann.wrap(client))) == "reply 1"
@@ -309,6 +318,7 @@ def test_tenants_share_no_entry(api, session, client):
     assert [record.namespace for record in step.records] == ["ann"]
 
 
+@one_api
 def test_a_step_names_and_configures_only_its_own_tasks_calls(api, session):
     async def work(client, name):
         async with session.step(name) as step:
