@@ -1,0 +1,133 @@
+"""`lookup(call) -> Hit | Miss`: the way in for every kind of call."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from continuum.calls import Reply
+from continuum.concurrency import Cancellation
+from continuum.errors import BackendError
+from continuum.pipeline.call import Call
+from continuum.pipeline.runtime import Runtime
+from continuum.pipeline.step import Step
+from continuum.pipeline.streams import Steps, in_thread
+from continuum.protocols import Finished
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    reply: Reply
+
+
+class Miss:
+    """Nothing is stored, so the caller makes the call. Identical calls wait until it has ended.
+
+    `lookup` hands it over paused, so that one which an interrupt drops holds no one up for long.
+    A `with` block resumes it, and at its end abandons it unless it was committed.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def commit(self, outcome: Reply | Finished) -> Reply:
+        """Stores and records the reply, and returns it as a later hit will."""
+        with self:
+            return self._step.commit(Finished(outcome) if isinstance(outcome, Reply) else outcome)
+
+    async def acommit(self, outcome: Reply | Finished) -> Reply:
+        try:  # on threads apart, or those who wait for it could take every one
+            return await in_thread(partial(self.commit, outcome), Cancellation(), "commit")
+        except BaseException as error:
+            self.abandon(error)
+            raise
+
+    def abandon(self, error: BaseException | None = None) -> None:
+        """Stores nothing, and lets the next identical call go. Once it has ended, does nothing."""
+        self._step.end(error)
+
+    def pause(self) -> None:
+        """While it waits for its reader. If that lasts, identical calls stop waiting for it."""
+        self._step.claim.pause()
+
+    def resume(self) -> None:
+        self._step.claim.resume()
+
+    def __enter__(self) -> Self:
+        self.resume()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.abandon(error)
+
+    def __del__(self) -> None:
+        self.abandon()
+
+
+def lookup(runtime: Runtime, call: Call, cancellation: Cancellation) -> Hit | Miss:
+    """Waits while an identical call is in flight."""
+    step = Step(runtime, call, cancellation)
+    try:
+        if (reply := step.look_up()) is not None:
+            return Hit(reply)
+        step.claim.pause()
+        return Miss(step)
+    except BaseException as error:
+        step.end(error)
+        raise
+
+
+async def alookup(runtime: Runtime, call: Call) -> Hit | Miss:
+    cancellation = Cancellation()
+
+    def look_up() -> Hit | Miss:
+        if isinstance(found := lookup(runtime, call, cancellation), Miss):
+            found.resume()
+            cancellation.on_request(found._step.end)
+        return found
+
+    return await in_thread(look_up, cancellation)
+
+
+def serve(runtime: Runtime, call: Call, cancellation: Cancellation, streams: bool) -> Steps:
+    """A call whose miss goes to its backend."""
+    found = lookup(runtime, call, cancellation)
+    if isinstance(found, Hit):
+        if streams:
+            reuse = (found.reply.step.tier, found.reply.step.tokens_saved)
+            yield from (replace(delta, reuse=reuse) for delta in found.reply.deltas())
+        return found.reply
+
+    finished, has_streamed = None, False
+    with found as miss:
+        try:
+            with closing(miss._step.submit(streams)) as events:
+                call.on_dispatch()
+                for event in events:
+                    if isinstance(event, Finished):
+                        finished = event
+                    elif streams:
+                        has_streamed = True
+                        miss.pause()
+                        yield event
+                        miss.resume()
+        except KeyboardInterrupt:
+            cancellation.request()  # the backend may have begun, with no one to read it
+            raise
+        if finished is None:
+            raise BackendError(f"the stream of {call.model!r} ended with no reply")
+        if streams and not has_streamed:
+            miss.pause()
+            yield from finished.reply.deltas()
+        return miss.commit(finished)
+
+
+def finish(steps: Steps) -> Reply:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as stop:
+        reply: Reply = stop.value
+        return reply
