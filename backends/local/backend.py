@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from continuum.backends.local.device import choose_device
-from continuum.backends.local.loading.folder import ModelFiles, find_folder
+from continuum.backends.local.loading import ModelSource, find_source
 from continuum.backends.local.state_kind import Maker, StateKind, transformers_numerics
 from continuum.calls import Reason, Request
 from continuum.concurrency import ForkSafe
@@ -60,19 +60,19 @@ class LocalBackend(Backend):
         # What was asked for by name never falls back, to `transformers` either.
         self._needs_kernels = kernels != "auto" or device not in ("auto", "cpu")
         self._loading = ForkSafe(lock_rank=-2)
-        self._files: dict[str, ModelFiles] = {}
+        self._sources: dict[str, ModelSource] = {}
         self._models: dict[str, LocalModel] = {}
 
     def identify(self, model: str, facts: Facts, offline: bool) -> str:
-        files = self._files.get(model)
-        if files is None or files.have_changed():
+        source = self._sources.get(model)
+        if source is None or source.has_changed():
             with self._loading.lock:
-                if self._files.get(model) is files:
+                if self._sources.get(model) is source:
                     self._models.pop(model, None)
-                    folder = find_folder(model, offline, trusts_code=self._trusts_code)
-                    self._files[model] = ModelFiles(folder, facts, self._trusts_code)
-                files = self._files[model]
-        return files.fingerprint
+                    found = find_source(model, offline, trusts_code=self._trusts_code)
+                    self._sources[model] = found.identify(facts)
+                source = self._sources[model]
+        return source.fingerprint
 
     def submit(self, request: Request, context: Context) -> Events:
         model = self._model(request.model, context)
@@ -104,7 +104,7 @@ class LocalBackend(Backend):
     def foresee(self, model: str, context: Context) -> None:
         # Until a step has had to compute, the coming ones may all be stored replies too.
         loaded = self._models.get(model)
-        if loaded and context.identity.endswith(loaded.files.fingerprint):
+        if loaded and context.identity.endswith(loaded.source.fingerprint):
             kind = loaded.executor.known_state_kind
             if kind and kind.is_reusable:
                 loaded.foresee(context, self._spec(kind, context))
@@ -114,14 +114,17 @@ class LocalBackend(Backend):
         with self._loading.lock:
             if name not in self._models:
                 self._models[name] = self._open(name)
-            if not context.identity.endswith(self._files[name].fingerprint):
+            if not context.identity.endswith(self._sources[name].fingerprint):
                 raise InvalidRequest(f"the files of {name!r} changed during the call")
             return self._models[name]
 
     def _open(self, name: str) -> LocalModel:
         from continuum.backends.local.model import LocalModel
+        from continuum.backends.local.runners.executor import open_executor
 
-        return LocalModel(self._files[name], self.device, self._needs_kernels, bool(self.draft))
+        source = self._sources[name]
+        executor = open_executor(source, self.device, self._needs_kernels, bool(self.draft))
+        return LocalModel(source, executor)
 
     def _spec(self, kind: StateKind, context: Context) -> StateSpec:
         numerics = self.device.numerics if kind.maker is Maker.KERNELS else transformers_numerics()

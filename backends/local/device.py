@@ -1,4 +1,4 @@
-"""Where a model runs: its kernels, the memory for its state, and the worker that joins them."""
+"""Where a model runs: its kernels, the memory for its state, and the runner that joins them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from continuum.backends.local.kernels.interface import Kernels
     from continuum.backends.local.models.architecture import Architecture
     from continuum.backends.local.models.decoder import Decoder
-    from continuum.backends.local.runners.kernels import Runner
+    from continuum.backends.local.runners.protocol import Runner
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Device:
     kernels: KernelChoice
     step_tokens: ClassVar[int] = 256
     """The size of a chunk of prefill, unless the user gives one."""
+    rolls_back_state: ClassVar[bool] = True
+    """Whether its runner can take rejected drafts out of a recurrent state."""
 
     @property
     def numerics(self) -> str:
@@ -52,10 +54,10 @@ class Device:
     def make_runner(
         self, decoder: Decoder, arch: Architecture, spec: StateSpec, pool: Pool
     ) -> Runner:
-        from continuum.backends.local.runners.kernels import Runner
+        from continuum.backends.local.runners.kernels import KernelRunner
 
         assert isinstance(pool, HostPool)
-        return Runner(decoder, arch.rope, pool)
+        return KernelRunner(decoder, arch.rope, pool)
 
 
 def choose_device(device: str, kernels: str) -> Device:

@@ -10,7 +10,6 @@ import torch
 from continuum.backends.local.chat.images import PromptImages
 from continuum.backends.local.chat.outputs import Outputs
 from continuum.backends.local.chat.prompts import Prompts
-from continuum.backends.local.device import Device
 from continuum.backends.local.engine.drafts import Costs, Drafter
 from continuum.backends.local.engine.earlier import EarlierReplies, sketch, stored_exchanges
 from continuum.backends.local.engine.loop import Engine, PrefillSpeed
@@ -18,8 +17,8 @@ from continuum.backends.local.engine.options import read_options
 from continuum.backends.local.engine.prefetch import Prefetcher
 from continuum.backends.local.engine.scheduler import Scheduler
 from continuum.backends.local.engine.sequence import Sequence
-from continuum.backends.local.loading.folder import ModelFiles
-from continuum.backends.local.runners.executor import KernelExecutor, open_executor
+from continuum.backends.local.loading.source import ModelSource
+from continuum.backends.local.runners.protocol import Executor
 from continuum.calls import Reason, Request
 from continuum.concurrency import ForkSafe
 from continuum.context import ContextCacheCoordinator, KVCacheIndex, StateSpec
@@ -30,20 +29,13 @@ MAX_THREADS = 256
 
 
 class LocalModel(ForkSafe):
-    def __init__(
-        self, files: ModelFiles, device: Device, needs_kernels: bool = False, drafts: bool = False
-    ) -> None:
+    def __init__(self, source: ModelSource, executor: Executor) -> None:
         super().__init__()
-        self.files = files
-        self.executor = executor = open_executor(files, device, needs_kernels, drafts)
+        self.source, self.executor = source, executor
         self.prompts = Prompts(
-            files.folder,
-            executor.vocab_size,
-            executor.context_tokens,
-            executor.vision,
-            files.runs_own_code,
+            source, executor.vocab_size, executor.context_tokens, executor.vision
         )
-        files.check_unchanged()
+        source.check_unchanged()
         self._eos_ids = executor.eos_ids | self.prompts.eos_ids
         self._outputs = Outputs(
             self.prompts.tokenizer, self.prompts.template, executor.vocab_size, self._eos_ids
@@ -84,7 +76,7 @@ class LocalModel(ForkSafe):
         )
 
     def start(self, seq: Sequence, spec: StateSpec) -> Events:
-        if isinstance(self.executor, KernelExecutor) and self.executor.draft_costs:
+        if self.executor.draft_costs:
             self._add_drafter(seq, self.executor.draft_costs)
         self._post(seq, seq.context, spec)
         return seq.read_events()
@@ -106,7 +98,7 @@ class LocalModel(ForkSafe):
     def foresee(self, context: Context, spec: StateSpec) -> None:
         self._post(context, context, spec)
 
-    def _post(self, news: Sequence | Context, context: Context, spec: StateSpec) -> None:
+    def _post(self, item: Sequence | Context, context: Context, spec: StateSpec) -> None:
         cache = context.cache.coordinator(spec, self.executor.make_pool)
         with self.lock:
             if cache not in self._engines:
@@ -118,7 +110,7 @@ class LocalModel(ForkSafe):
                     self.lock,
                     partial(self._retire, cache),
                 )
-            self._engines[cache].post(news)
+            self._engines[cache].post(item)
 
     def _retire(self, cache: ContextCacheCoordinator, engine: Engine) -> None:
         if self._engines.get(cache) is engine:  # an interrupt may have kept it from being listed

@@ -108,9 +108,9 @@ class ParallelBackend(LocalBackend):
 
         if self.rank:
             raise InvalidRequest(f"only rank 0 takes calls; rank {self.rank} must `follow`")
-        files = self._files[name]
-        executor = GroupExecutor(portable_name(name), files, self.device, self._group, self.stats)
-        return GroupModel(files, self.device, executor, self._prefiller)
+        source = self._sources[name]
+        executor = GroupExecutor(portable_name(name), source, self.device, self._group, self.stats)
+        return GroupModel(source, executor, self._prefiller)
 
     def _spec(self, kind: StateKind, context: Context) -> StateSpec:
         spec, ranks = super()._spec(kind, context), self._group.ranks

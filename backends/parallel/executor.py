@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from continuum.backends.local.device import Device
-from continuum.backends.local.loading.folder import ModelFiles
-from continuum.backends.local.models.architecture import read_architecture
-from continuum.backends.local.runners.executor import KernelExecutor, RunsChunks
-from continuum.backends.local.runners.kernels import Chunk
+from continuum.backends.local.loading.source import ModelSource
+from continuum.backends.local.runners.executor import KernelExecutor
+from continuum.backends.local.runners.protocol import Chunk, Runner
 from continuum.backends.local.state_kind import Maker, StateKind
 from continuum.backends.parallel.group import LOAD_SECONDS, Group
 from continuum.backends.parallel.shard import Shard
@@ -82,39 +81,36 @@ def _rows(data: bytes, count: int) -> NDArray[np.uint8]:
 
 class GroupExecutor(KernelExecutor):
     def __init__(
-        self, name: str, files: ModelFiles, device: Device, group: Group, stats: GroupStats
+        self, name: str, source: ModelSource, device: Device, group: Group, stats: GroupStats
     ) -> None:
-        arch = read_architecture(files.folder)
-        super().__init__(files, arch, device)
-        sharding = Sharding(arch, group.ranks.tp, group.ranks.pp)
+        super().__init__(source, device)
+        sharding = Sharding(self._arch, group.ranks.tp, group.ranks.pp)
         self.known_state_kind = StateKind(Maker.KERNELS, sharding.state_shape)
         self.layout = sharding.layout
         self.arithmetic = f"{device.numerics} tp{sharding.tp}"
         """What decides the bits of state. Stages do not: they only pass rows on."""
-        self._group, self._stats, self._number = group, stats, group.number(self)
-        self._unloaded: tuple[str, ...] = (name, files.fingerprint, device.numerics)
+        self.group, self.stats, self.number = group, stats, group.number(self)
+        self._unloaded: tuple[str, ...] = (name, source.fingerprint, device.numerics)
         self._loading_ranks = threading.Lock()
 
     def make_pool(self, spec: StateSpec, max_bytes: int) -> GroupPool:
-        return GroupPool(self._group, self.layout, max_bytes)
+        return GroupPool(self.group, self.layout, max_bytes)
 
-    def make_runner(self, spec: StateSpec, pool: Pool) -> RunsChunks:
+    def make_runner(self, spec: StateSpec, pool: Pool) -> Runner:
         assert isinstance(pool, GroupPool)
         with self._loading_ranks:
             if self._unloaded:
-                self._group.ask("load", self._number, *self._unloaded, seconds=LOAD_SECONDS)
+                self.group.ask("load", self.number, *self._unloaded, seconds=LOAD_SECONDS)
                 self._unloaded = ()
         return _GroupRunner(self, pool)
 
-    def run(self, pool: GroupPool, chunks: Sequence[Chunk], threads: int) -> NDArray[np.float32]:
-        logits = self._group.step(self._number, pool.number, chunks, threads)
-        self._stats.add(tokens_computed=sum(len(chunk.tokens) for chunk in chunks))
-        return logits
 
-
-class _GroupRunner:
+class _GroupRunner(Runner):
     def __init__(self, executor: GroupExecutor, pool: GroupPool) -> None:
         self._executor, self._pool = executor, pool
 
     def run(self, chunks: Sequence[Chunk], threads: int) -> NDArray[np.float32]:
-        return self._executor.run(self._pool, chunks, threads)
+        executor = self._executor
+        logits = executor.group.step(executor.number, self._pool.number, chunks, threads)
+        executor.stats.add(tokens_computed=sum(len(chunk.tokens) for chunk in chunks))
+        return logits

@@ -18,7 +18,7 @@ import orjson
 from numpy.typing import NDArray
 
 from continuum.backends.local.device import Device
-from continuum.backends.local.runners.kernels import Chunk
+from continuum.backends.local.runners.protocol import Chunk
 from continuum.backends.parallel.ranks import Channel, Ranks
 from continuum.backends.parallel.worker import Worker, pack_chunk
 from continuum.errors import BackendError, InvalidRequest, describe

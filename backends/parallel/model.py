@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from contextlib import closing
 
-from continuum.backends.local.device import Device
 from continuum.backends.local.engine.sequence import Sequence
-from continuum.backends.local.loading.folder import ModelFiles
+from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.model import LocalModel
 from continuum.backends.parallel.executor import GroupExecutor, GroupPool
 from continuum.backends.parallel.handover import Handover, Prefiller
@@ -18,14 +17,10 @@ class GroupModel(LocalModel):
     executor: GroupExecutor
 
     def __init__(
-        self,
-        files: ModelFiles,
-        device: Device,
-        executor: GroupExecutor,
-        prefiller: Prefiller | None,
+        self, source: ModelSource, executor: GroupExecutor, prefiller: Prefiller | None
     ) -> None:
-        super().__init__(files, device, needs_kernels=True)
-        self.executor, self._prefiller = executor, prefiller
+        super().__init__(source, executor)
+        self._prefiller = prefiller
 
     def cache(self, context: Context, spec: StateSpec) -> ContextCacheCoordinator:
         """State that a session has loaded from a snapshot into this process is dealt out first."""
@@ -52,7 +47,7 @@ class GroupModel(LocalModel):
             if context.layers and held < wanted:
                 held = max(held, context.layers.probe(spec, context.namespace, seq.prompt)[1])
             if wanted - held >= self._prefiller.min_tokens and not self._prefiller.is_backing_off:
-                handover = Handover(self._prefiller, seq, self.executor, self.files.fingerprint)
+                handover = Handover(self._prefiller, seq, self.executor, self.source.fingerprint)
                 return self._after_prefill(seq, spec, handover)
         return super().start(seq, spec)
 

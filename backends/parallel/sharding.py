@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from continuum.backends.local.kernels.interface import Kernels, Matrix
-from continuum.backends.local.loading.folder import ModelFiles
+from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.loading.weights import Linear, Tensors, Weights
 from continuum.backends.local.models.architecture import Architecture
 from continuum.context import PAGE_TOKENS
@@ -114,8 +114,10 @@ class Sharding:
 class ShardedWeights(Weights):
     """One rank's part of a checkpoint, under the names and shapes of its smaller model."""
 
-    def __init__(self, files: ModelFiles, kernels: Kernels, sharding: Sharding, rank: int) -> None:
-        self.kernels, self._whole = kernels, Tensors(files)
+    def __init__(
+        self, source: ModelSource, kernels: Kernels, sharding: Sharding, rank: int
+    ) -> None:
+        self.kernels, self._whole = kernels, Tensors(source)
         self._sharding, self._rank = sharding, rank
 
     def _renamed(self, name: str) -> str:

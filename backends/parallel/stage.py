@@ -7,9 +7,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from continuum.backends.local import models
 from continuum.backends.local.kernels.interface import Array, Kernels, Matrix
-from continuum.backends.local.loading.folder import ModelFiles
+from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.models.decoder import Batch
 from continuum.backends.parallel.ranks import Channel, Ranks
 from continuum.backends.parallel.sharding import PartialMatrix, ShardedWeights, Sharding
@@ -41,14 +40,14 @@ class Stage:
     """Stands in for a `Decoder`. Rows go from rank 0 through the stages, and logits back to it."""
 
     def __init__(
-        self, files: ModelFiles, kernels: Kernels, sharding: Sharding, ranks: Ranks
+        self, source: ModelSource, kernels: Kernels, sharding: Sharding, ranks: Ranks
     ) -> None:
         self.kernels, self.arch = kernels, sharding.architecture(ranks.rank)
         self._ranks = ranks
         if ranks.tp > 1:
             kernels = cast(Kernels, SummingKernels(kernels, ranks.stage))
-        weights = ShardedWeights(files, kernels, sharding, ranks.rank)
-        self._decoder = models.build(self.arch, weights)
+        weights = ShardedWeights(source, kernels, sharding, ranks.rank)
+        self._decoder = self.arch.family.build(self.arch, weights)
 
     def __call__(self, batch: Batch) -> NDArray[np.float32]:
         """On rank 0, the logits of `batch.logit_rows`."""

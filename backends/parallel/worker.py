@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from continuum.backends.local.device import Device
-from continuum.backends.local.loading.folder import ModelFiles, find_folder
+from continuum.backends.local.loading import find_source
 from continuum.backends.local.models.architecture import read_architecture
 from continuum.backends.local.models.decoder import Decoder
-from continuum.backends.local.runners.kernels import Chunk, Runner
+from continuum.backends.local.runners.protocol import Chunk, Runner
 from continuum.backends.parallel.ranks import Ranks
 from continuum.backends.parallel.shard import Shard
 from continuum.backends.parallel.sharding import Sharding
@@ -59,12 +59,12 @@ class Worker:
     def load(self, model: int, name: str, fingerprint: str, numerics: str) -> None:
         if numerics != self._device.numerics:
             raise InvalidRequest(f"its kernels are {self._device.numerics}, not {numerics}")
-        files = ModelFiles(find_folder(name, offline=False), self._facts)
-        if files.fingerprint != fingerprint:
+        source = find_source(name).identify(self._facts)
+        if source.fingerprint != fingerprint:
             raise InvalidRequest(different_files(name))
-        sharding = Sharding(read_architecture(files.folder), self._ranks.tp, self._ranks.pp)
-        self._stages[model] = Stage(files, self._device.load_kernels(), sharding, self._ranks)
-        files.check_unchanged()
+        sharding = Sharding(read_architecture(source), self._ranks.tp, self._ranks.pp)
+        self._stages[model] = Stage(source, self._device.load_kernels(), sharding, self._ranks)
+        source.check_unchanged()
 
     def step(self, model: int, pool: int, chunks: list[Any], threads: int) -> None:
         self.run(model, pool, [_unpack_chunk(chunk) for chunk in chunks], threads)

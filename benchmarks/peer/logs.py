@@ -17,6 +17,7 @@ from benchmarks.peer.results import F16, OURS, Q8, Figure
 from benchmarks.timing import peak_bytes, random_tokens, seconds, show
 from continuum import ContinuumWarning, Session
 from continuum.backends.local.chat.prompts import Prompts
+from continuum.backends.local.loading.folder import Folder
 from continuum.pipeline.call import make_call
 from continuum.reporting.logs import read_requests
 
@@ -67,7 +68,7 @@ def _theirs(
 
 
 def _token_ids(log: Path, model: Path) -> list[list[int]]:
-    prompts = Prompts(model, 2**31 - 1, CONTEXT_TOKENS)
+    prompts = Prompts(Folder(model), 2**31 - 1, CONTEXT_TOKENS)
     calls = [make_call("messages", m, o | {"model": "hf:"}, "") for m, o in read_requests(str(log))]
     with warnings.catch_warnings(action="ignore", category=ContinuumWarning):
         return [prompts.encode(call.request()).ids for call in calls]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from continuum.backends.local.chat.prompts import Prompts
-from continuum.backends.local.loading.folder import find_folder
+from continuum.backends.local.loading import ModelSource, find_source
 from continuum.backends.local.models.architecture import read_architecture
 from continuum.context.spec import pages_for
 from continuum.errors import InvalidRequest
@@ -46,10 +45,10 @@ def analyze(
         raise InvalidRequest(
             f"analyze needs a tokenizer, so the model must be 'hf:...', not {model!r}"
         )
-    folder = find_folder(model.removeprefix("hf:"), offline=False, needs_weights=False)
-    page_bytes = _page_bytes(folder)
+    source = find_source(model.removeprefix("hf:"), needs_weights=False)
+    page_bytes = _page_bytes(source)
     log = [([*map(_as_text, messages)], options) for messages, options in log]
-    prompts = Prompts(folder, vocab_size=2**31 - 1, context_tokens=2**31)
+    prompts = Prompts(source, vocab_size=2**31 - 1, context_tokens=2**31)
 
     def tokenise(request: LoggedRequest) -> array[int]:
         call = make_call("messages", request[0], {**request[1], "model": model}, "")
@@ -103,10 +102,10 @@ def _as_text(message: dict[str, Any]) -> dict[str, Any]:
     return spelled
 
 
-def _page_bytes(folder: Path) -> int:
+def _page_bytes(source: ModelSource) -> int:
     """0 for a model that the local engine does not run: its tokenizer is still of use."""
     try:
-        layers, layer_bytes, _, _ = read_architecture(folder).state_shape
+        layers, layer_bytes, _, _ = read_architecture(source).state_shape
     except InvalidRequest:
         return 0
     return layers * layer_bytes

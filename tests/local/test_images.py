@@ -14,7 +14,7 @@ import transformers
 from continuum import BackendError, Graph, InvalidRequest, Session
 from continuum.backends.local.chat.vision import Vision
 from continuum.backends.local.engine.earlier import EarlierReplies
-from continuum.backends.local.runners.kernels import Runner
+from continuum.backends.local.runners.kernels import KernelRunner
 from tests.support.models import IMAGE_MARKERS, VOCAB_SIZE
 from tests.support.sessions import ECHO, Echo, cold, local_session, same_bits, user
 
@@ -93,7 +93,7 @@ def expected_logprobs(model, parts, reply_tokens):
 def test_a_prompt_with_images_matches_transformers_at_every_position(
     seeded, family, kernels, monkeypatch
 ):
-    rows, run = [], Runner.run
+    rows, run = [], KernelRunner.run
 
     def run_for_every_row(runner, chunks, threads):
         (chunk,) = chunks
@@ -101,7 +101,7 @@ def test_a_prompt_with_images_matches_transformers_at_every_position(
         rows.append(logits)
         return logits[len(logits) - chunk.num_logits :]
 
-    monkeypatch.setattr(Runner, "run", run_for_every_row)
+    monkeypatch.setattr(KernelRunner, "run", run_for_every_row)
     # Wide, tall and adjacent; one to be scaled down and one up; and cut by the chunks' ends.
     parts = [
         "Compare ",

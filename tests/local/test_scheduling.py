@@ -7,7 +7,7 @@ import pytest
 
 from continuum import Cancelled, Graph
 from continuum.backends.local.engine import scheduler
-from continuum.backends.local.runners.kernels import Runner
+from continuum.backends.local.runners.kernels import KernelRunner
 from tests.support.sessions import EXACT, cold, local_session, same_bits, tokens, user
 
 
@@ -31,9 +31,9 @@ def test_cached_prefixes_go_first_but_nobody_is_passed_over_for_ever(dense, monk
 
 
 def test_calls_from_several_tasks_share_forward_passes(model, monkeypatch):
-    session, widths, run = local_session(), [], Runner.run
+    session, widths, run = local_session(), [], KernelRunner.run
     monkeypatch.setattr(
-        Runner,
+        KernelRunner,
         "run",
         lambda self, chunks, *rest: widths.append(len(chunks)) or run(self, chunks, *rest),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from continuum.backends.local.chat.calls import TAGGED, CallFormat
 from continuum.backends.local.chat.json_rules import LIMITS, cause_of, json_rule
-from continuum.backends.local.chat.parsing import CALL, END_CALL, END_THINK, THINK
+from continuum.backends.local.chat.parsing import END_THINK, THINK
 from continuum.backends.local.engine.sampler import Logits
 from continuum.errors import InvalidRequest, describe
 
@@ -30,8 +32,7 @@ class Form:
     functions: Mapping[str, Any]
     """The schema of the arguments of each one that may be called."""
     many_calls: bool
-    tags_calls: bool
-    """Else a call is a JSON object that makes up the whole reply."""
+    call_format: CallFormat
 
 
 class Constraint:
@@ -86,8 +87,10 @@ class Grammars:
         if form.answer == "json":
             rules["answer"] = json_rule(form.schema, "response_format")
         elif form.answer == "text":
-            unlike_call = "" if form.tags_calls or not form.functions else r" & ~/(?s:\s*\{.*)/"
-            rules |= {"answer": "TEXT", "TEXT": _text_without(CALL) + unlike_call}
+            opening = form.call_format.opening
+            unlike_bare_call = "" if opening else r" & ~/(?s:\s*\{.*)/"
+            text = _text_without(opening or TAGGED.opening) + unlike_bare_call
+            rules |= {"answer": "TEXT", "TEXT": text}
         if form.thought != "none":
             rules |= self._text_until("thought", END_THINK)
         if form.functions:
@@ -110,19 +113,17 @@ class Grammars:
         return f"{thought[form.thought]} ({' | '.join(bodies)})"
 
     def _calls(self, form: Form) -> dict[str, str]:
-        rules, calls = {}, []
-        key = "arguments" if form.tags_calls else "parameters"
+        rules, calls, style = {}, [], form.call_format
         for n, (name, schema) in enumerate(form.functions.items()):
             rules[f"arguments_{n}"] = json_rule(schema, f"the parameters of the tool {name!r}")
-            head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
-            calls.append(f'{json.dumps(head, ensure_ascii=False)} arguments_{n} "}}"')
+            calls.append(style.rule(name, f"arguments_{n}"))
         rules["call"] = " | ".join(calls)
-        if not form.tags_calls:
+        if not style.opening:
             return rules | {"calls": "call"}
-        first = tag = self._marker(CALL)
+        first = tag = self._marker(style.opening)
         if form.answer == "text":
-            rules |= self._text_until(first := "lead", CALL)
-        rules["tagged"] = rf'"\n" call "\n" {self._marker(END_CALL)}'
+            rules |= self._text_until(first := "lead", style.opening)
+        rules["tagged"] = f"call {self._marker(style.closing)}"
         return rules | {"calls": f"{first} tagged" + rf' ("\n" {tag} tagged)*' * form.many_calls}
 
     def _marker(self, marker: str) -> str:
@@ -139,5 +140,5 @@ class Grammars:
 
 
 def _text_without(marker: str) -> str:
-    escaped = marker.replace("/", r"\/")
+    escaped = re.escape(marker).replace("/", r"\/")
     return f"{_ANY} & ~/(?s:.*{escaped}.*)/"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from continuum.backends.local.runners.kernels import Chunk
+from continuum.backends.local.runners.protocol import Chunk
 from continuum.calls import Message
 from continuum.context.media import MediaItem, keyed_tokens
 

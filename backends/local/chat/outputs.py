@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
+from continuum.backends.local.chat.calls import BARE, FORMATS, TAGGED, CallFormat
 from continuum.backends.local.chat.grammar import Constraint, Form, Grammars
-from continuum.backends.local.chat.parsing import END_THINK, MARKERS, THINK, OutputParser
+from continuum.backends.local.chat.parsing import END_THINK, THINK, OutputParser
 from continuum.backends.local.chat.template import ChatTemplate
 from continuum.backends.local.chat.text import Detokenizer
 from continuum.calls import Request
@@ -25,7 +26,8 @@ class Outputs:
     ) -> None:
         self._tokenizer, self._template = tokenizer, template
         added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
-        self._silent_ids = {i for i, t in added.items() if t.special and t.content not in MARKERS}
+        markers = {THINK, END_THINK, *(m for each in FORMATS for m in (each.opening, each.closing))}
+        self._silent_ids = {i for i, t in added.items() if t.special and t.content not in markers}
         self._grammars = Grammars(tokenizer, vocab_size, eos_ids)
 
     def prepare(
@@ -34,17 +36,16 @@ class Outputs:
         detokenizer = Detokenizer(self._tokenizer, self._silent_ids)
         chat_prompt = prompt_text if request.prompt is None else None
         tools = request.options.get("tools", [])
-        if (form := self._form(request.options, chat_prompt)) is None:
-            return detokenizer, OutputParser(chat_prompt, tools), None
-        parser = OutputParser(
-            chat_prompt,
-            tools if form.functions else (),
-            reads_bare_call=not form.tags_calls,
-            answer_is_json=form.answer == "json",
-        )
+        own = self._template.call_format if tools and self._template else TAGGED
+        if (form := self._form(request.options, chat_prompt, own)) is None:
+            return detokenizer, OutputParser(chat_prompt, tools, (own, TAGGED, BARE)), None
+        tools, formats = tools if form.functions else (), (form.call_format, TAGGED)
+        parser = OutputParser(chat_prompt, tools, formats, form.answer == "json")
         return detokenizer, parser, self._grammars.constraint(form)
 
-    def _form(self, options: Mapping[str, Any], chat_prompt: str | None) -> Form | None:
+    def _form(
+        self, options: Mapping[str, Any], chat_prompt: str | None, own: CallFormat
+    ) -> Form | None:
         """None if the reply is free."""
         schema, choice = _schema(options), options.get("tool_choice", "auto")
         offered = [tool["function"] for tool in options.get("tools", ()) if tool.get("function")]
@@ -66,7 +67,7 @@ class Outputs:
             schema=schema,
             functions={function["name"]: _arguments(function) for function in functions},
             many_calls=many_calls,
-            tags_calls=not functions or self._template is None or self._template.tags_calls,
+            call_format=own if functions else TAGGED,
         )
 
     def _thought(self, chat_prompt: str | None) -> Literal["none", "optional", "begun"]:

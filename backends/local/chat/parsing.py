@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import orjson
-
+from continuum.backends.local.chat.calls import BARE, TAGGED, CallFormat
 from continuum.backends.local.chat.text import unsure_len
 from continuum.calls import Delta
 from continuum.keys import digest
 
-THINK, END_THINK, CALL, END_CALL = MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-
-_XML_CALL = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_JSON_TO_END_CALL = re.compile(rf'\s*\{{(?:"(?:[^"\\]|\\.)*+"|[^"])*?(?={END_CALL})', re.DOTALL)
+THINK, END_THINK = "<think>", "</think>"
 
 _State = Literal["start", "reasoning", "answer", "json", "text", "call"]
 
@@ -25,21 +19,21 @@ _State = Literal["start", "reasoning", "answer", "json", "text", "call"]
 class OutputParser:
     """The deltas add up to the same reply wherever the output is cut into pieces.
 
-    It reads `<think>` at the start and, if there are tools, `<tool_call>` with JSON (Hermes, Qwen3)
-    or XML (Qwen3.5), or a reply that is one JSON call (Llama 3). What does not parse stays text.
+    It reads `<think>` at the start and, if there are tools, calls in the first of `formats` that
+    has markers, and in the first that has none. What does not parse stays text.
     """
 
     def __init__(
         self,
         prompt: str | None,
         tools: Sequence[dict[str, Any]],
-        *,
-        reads_bare_call: bool = True,
+        formats: Sequence[CallFormat] = (TAGGED, BARE),
         answer_is_json: bool = False,
     ) -> None:
         """With no chat prompt, everything is text. A JSON answer is not searched for tags."""
-        self._reads_bare_call, self._answer_is_json = reads_bare_call, answer_is_json
-        self._prompt = prompt or ""
+        self._marked = next(each for each in formats if each.opening)
+        self._bare = next((each for each in formats if not each.opening), None)
+        self._prompt, self._answer_is_json = prompt or "", answer_is_json
         self._functions = {t["function"]["name"]: t["function"] for t in tools if t.get("function")}
         self._state: _State = "start"
         if prompt is None:
@@ -63,11 +57,8 @@ class OutputParser:
     def _read_start(self, deltas: list[Delta], is_last: bool) -> bool:
         start = self._held.lstrip()
         if start.startswith(THINK):
-            self._held, self._state, self._has_thought = (
-                start.removeprefix(THINK),
-                "reasoning",
-                True,
-            )
+            self._held, self._state = start.removeprefix(THINK), "reasoning"
+            self._has_thought = True
         elif is_last or not THINK.startswith(start):
             self._state = "answer"
         return self._state != "start"
@@ -86,14 +77,13 @@ class OutputParser:
         if not self._held.strip() and not is_last:
             return False
         first = self._held.lstrip()[:1]
-        self._answer_is_json &= first != "<"
-        may_call = self._functions and self._reads_bare_call
-        self._state = "json" if may_call and first == "{" else "text"
+        self._answer_is_json &= first != self._marked.opening[0]
+        self._state = "json" if self._functions and self._bare and first == "{" else "text"
         return True
 
     def _read_json(self, deltas: list[Delta], is_last: bool) -> bool:
         if is_last:
-            call = self._parse(self._held)
+            call = self._bare.parse(self._held, self._functions) if self._bare else None
             if call and call[0] in self._functions:
                 self._add_call(deltas, *call)
                 self._held = ""
@@ -104,26 +94,20 @@ class OutputParser:
         if not self._functions or self._answer_is_json:
             sure, self._held, has_call = self._held, "", False
         else:
-            sure, has_call = self._take_until(CALL, is_last)
+            sure, has_call = self._take_until(self._marked.opening, is_last)
         if sure.strip() or not self.tool_calls:
             self._add_text(deltas, sure)
         self._state = "call" if has_call else "text"
         return has_call
 
     def _read_call(self, deltas: list[Delta], is_last: bool) -> bool:
-        body, end, rest = self._held.partition(END_CALL)
-        if end and body.lstrip().startswith("{"):
-            # The first closing tag may stand inside one of the call's strings.
-            if (whole := _JSON_TO_END_CALL.match(self._held)) is None and not is_last:
-                return False
-            if whole and self._parse(whole[0]):
-                body, rest = whole[0], self._held[whole.end() + len(END_CALL) :]
-        if not end and not is_last:
+        if (parts := self._marked.split(self._held, is_last)) is None:
             return False
-        if call := self._parse(body):
+        body, end, rest = parts
+        if call := self._marked.parse(body, self._functions):
             self._add_call(deltas, *call)
         else:
-            self._add_text(deltas, self._gap + CALL + body + end)
+            self._add_text(deltas, self._gap + self._marked.opening + body + end)
         self._held, self._state = rest, "text"
         return True
 
@@ -150,31 +134,3 @@ class OutputParser:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
         self.tool_calls.append(call)
         deltas.append(Delta(tool_calls=({"index": index, **json.loads(json.dumps(call))},)))
-
-    def _parse(self, body: str) -> tuple[str, dict[str, Any]] | None:
-        if xml := _XML_CALL.fullmatch(body):
-            name, pairs = xml[1].strip(), _XML_PARAMETER.findall(xml[2])
-            return name, {key: self._typed(name, key, value) for key, value in pairs}
-        call = _json_or(body, None)
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
-            return None
-        arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = _json_or(arguments, None) if isinstance(arguments, str) else arguments
-        return (call["name"], arguments) if isinstance(arguments, dict) else None
-
-    def _typed(self, function: str, parameter: str, value: str) -> Any:
-        """XML has only text; the tool's schema says which values are meant as JSON."""
-        try:
-            kinds = self._functions[function]["parameters"]["properties"][parameter].get("type", ())
-        except (AttributeError, KeyError, TypeError):
-            return value
-        if "string" in kinds:
-            return value
-        return {"True": True, "False": False}.get(value.strip(), _json_or(value, value))
-
-
-def _json_or(text: str, otherwise: Any) -> Any:
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return otherwise

@@ -6,18 +6,16 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
-from transformers import AutoTokenizer
 
 from continuum.backends.local.chat.images import Placed, image_urls, keyed
 from continuum.backends.local.chat.template import ChatTemplate
-from continuum.backends.local.loading.folder import has_tokenizer
+from continuum.backends.local.loading.source import ModelSource
 from continuum.calls import Message, Request
 from continuum.concurrency import ForkSafe
-from continuum.errors import InvalidRequest, describe
+from continuum.errors import InvalidRequest
 from continuum.keys import common_prefix_len, digest
 from continuum.protocols import UNKNOWN
 
@@ -50,37 +48,30 @@ class Encoded(NamedTuple):
 class Prompts:
     def __init__(
         self,
-        folder: Path,
+        source: ModelSource,
         vocab_size: int,
         context_tokens: int,
         vision: Vision | None = None,
-        runs_own_code: bool = False,
     ) -> None:
-        self._vision = vision
-        self._folder, self._vocab_size, self._context_tokens = (
-            folder,
-            vocab_size,
-            context_tokens,
-        )
+        self._path, self._vision = source.path, vision
+        self._vocab_size, self._context_tokens = vocab_size, context_tokens
         self._recent: OrderedDict[bytes, Encoded] = OrderedDict()
         self._guard = ForkSafe()
         self.tokenizer: Any = None
         """The `tokenizers` object; None for a checkpoint that takes only token ids."""
         self.template: ChatTemplate | None = None
         self.eos_ids: set[int] = set()
-        if has_tokenizer(folder):
-            try:
-                full = AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_own_code)
-                self.tokenizer = full.backend_tokenizer
-            except Exception as error:
+        if (full := source.tokenizer()) is not None:
+            if not hasattr(full, "backend_tokenizer"):
                 raise InvalidRequest(
-                    f"the tokenizer in {folder} cannot be loaded: {describe(error)}"
-                ) from error
+                    f"the tokenizer in {self._path} cannot be loaded: it is no fast one"
+                )
+            self.tokenizer = full.backend_tokenizer
             self.tokenizer.no_truncation()
             self.tokenizer.no_padding()
             self.eos_ids = {full.eos_token_id} - {None}
             marker = vision.marker(self.tokenizer) if vision else None
-            self.template = ChatTemplate(full, str(folder), marker)
+            self.template = ChatTemplate(full, str(self._path), marker)
 
     def encode(self, request: Request) -> Encoded:
         encoded = (
@@ -98,7 +89,7 @@ class Prompts:
 
     def _encode(self, request: Request, *, foreseen: bool = False) -> Encoded:
         if self.template is None:
-            raise InvalidRequest(f"{self._folder} has no tokenizer; give generate token ids")
+            raise InvalidRequest(f"{self._path} has no tokenizer; give generate token ids")
         shaping = [request.options.get(name) for name in ("tools", "chat_template_kwargs")]
         key = digest(orjson.dumps([request.prompt, request.messages, shaping, foreseen]))
         if (encoded := self._recent.get(key)) is None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from continuum.backends.local.chat.calls import FORMATS, TAGGED, CallFormat
 from continuum.calls import Message
 from continuum.errors import InvalidRequest, describe, warn
 
@@ -62,9 +63,11 @@ class ChatTemplate:
         return marker in ("".join(source.values()) if isinstance(source, dict) else source)
 
     @property
-    def tags_calls(self) -> bool:
-        """Whether the prompt teaches `<tool_call>` tags, rather than a reply that is one call."""
-        return "tools" in self._ignored or self.mentions("<tool_call>")
+    def call_format(self) -> CallFormat:
+        """The one that the prompt teaches."""
+        if "tools" in self._ignored:
+            return TAGGED
+        return next(each for each in FORMATS if self.mentions(each.opening))
 
     def _apply(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
         text: str = self._tokenizer.apply_chat_template(

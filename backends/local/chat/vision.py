@@ -17,7 +17,7 @@ import transformers
 from numpy.typing import NDArray
 
 from continuum.backends.local.chat.images import Image
-from continuum.backends.local.loading.folder import ModelFiles, read_json
+from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.loading.weights import Tensors
 from continuum.backends.local.state_kind import transformers_numerics
 from continuum.concurrency import ForkSafe
@@ -34,8 +34,8 @@ _REMEMBERED_SIZES = 1024
 class Vision:
     """The tower's weights are read when the first image has to be encoded."""
 
-    def __init__(self, files: ModelFiles, config: Any) -> None:
-        self._files, self._config = files, config
+    def __init__(self, source: ModelSource, config: Any) -> None:
+        self._source, self._config = source, config
         self.token_id: int = config.image_token_id
         self._grids: OrderedDict[bytes, tuple[int, int]] = OrderedDict()
         self._guard, self._loading = ForkSafe(), ForkSafe(lock_rank=-1)
@@ -85,12 +85,8 @@ class Vision:
 
     @cached_property
     def _processor(self) -> Any:
-        folder, tower = self._files.folder, self._config.vision_config
-        whole, own = folder / "processor_config.json", folder / "preprocessor_config.json"
-        settings = read_json(whole).get("image_processor") if whole.exists() else None
-        if not settings and not own.exists():
-            raise InvalidRequest(f"cannot be read, since {folder} lacks {own.name}")
-        processor = transformers.Qwen2VLImageProcessorPil.from_dict(settings or read_json(own))
+        folder, tower = self._source.path, self._config.vision_config
+        processor = transformers.Qwen2VLImageProcessorPil.from_dict(self._source.image_settings())
         cuts = (processor.patch_size, processor.temporal_patch_size, processor.merge_size)
         expected = (tower.patch_size, tower.temporal_patch_size, tower.spatial_merge_size)
         if cuts != expected or not processor.do_resize:
@@ -102,12 +98,12 @@ class Vision:
     def _load_tower(self) -> Any:
         with self._loading.lock:
             if self._tower is None:
-                self._tower = _read_tower(self._files, self._config.vision_config)
+                self._tower = _read_tower(self._source, self._config.vision_config)
             return self._tower
 
 
-def _read_tower(files: ModelFiles, config: Any) -> Any:
-    tensors = Tensors(files)
+def _read_tower(source: ModelSource, config: Any) -> Any:
+    tensors = Tensors(source)
     prefix = "model.visual." if "model.visual.pos_embed.weight" in tensors else "visual."
     with torch.device("meta"):
         outline = transformers.AutoModel.from_config(config)
@@ -115,7 +111,7 @@ def _read_tower(files: ModelFiles, config: Any) -> Any:
         name: tensors.tensor(prefix + name, *weight.shape).to(torch.float32, copy=True)
         for name, weight in outline.state_dict().items()
     }
-    files.check_unchanged()
+    source.check_unchanged()
     return outline.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
 
 

@@ -10,9 +10,7 @@ from collections.abc import Callable
 from continuum.backends.local.engine.prefetch import Prefetcher
 from continuum.backends.local.engine.scheduler import Scheduler
 from continuum.backends.local.engine.sequence import Sequence
-from continuum.backends.local.runners.executor import RunsChunks
-from continuum.backends.local.runners.kernels import Chunk, Runner
-from continuum.backends.local.runners.mtp import MtpRunner
+from continuum.backends.local.runners.protocol import Chunk, Runner
 from continuum.concurrency import start_thread
 from continuum.errors import BackendError, Cancelled, ContinuumError, describe
 from continuum.protocols import Context
@@ -39,7 +37,7 @@ class Engine:
         self,
         scheduler: Scheduler,
         prefetcher: Prefetcher,
-        make_runner: Callable[[], RunsChunks],
+        make_runner: Callable[[], Runner],
         speed: PrefillSpeed,
         lock: threading.RLock,
         retire: Callable[[Engine], object],
@@ -49,15 +47,15 @@ class Engine:
         self._retire, self._arrived = retire, threading.Condition(lock)
         self._speed = speed
         self._inbox: list[Sequence | Context] = []
-        self._runner: RunsChunks | None = None
+        self._runner: Runner | None = None
         self._is_stopping = False
         self._thread = threading.Thread(target=self._serve, name="continuum-engine", daemon=True)
         start_thread(self._thread)
 
-    def post(self, news: Sequence | Context) -> None:
+    def post(self, item: Sequence | Context) -> None:
         """A sequence, or the context of a changed forecast. The caller holds the lock."""
-        self._arrived.notify_all()  # first, so that no interrupt leaves news unannounced
-        self._inbox.append(news)
+        self._arrived.notify_all()  # first, so that no interrupt leaves an item unannounced
+        self._inbox.append(item)
 
     def _serve(self) -> None:
         _live.add(self)
@@ -86,24 +84,22 @@ class Engine:
         return chunks
 
     def _step(self, chunks: dict[Sequence, Chunk]) -> None:
-        self._runner = self._runner or self._make_runner()
+        runner = self._runner = self._runner or self._make_runner()
         began = time.perf_counter()
-        if isinstance(runner := self._runner, MtpRunner):
-            for seq, chunk in chunks.items():
-                if seq.request and chunk.num_drafts and seq.draft.num_from_head:
-                    chunks[seq] = runner.guess(seq.request, chunk)
+        for seq, chunk in chunks.items():
+            if seq.request and chunk.num_drafts and seq.draft.num_from_head:
+                chunks[seq] = runner.guess(seq.request, chunk)
         logits = runner.run(list(chunks.values()), next(iter(chunks)).threads)
-        seconds, num_tokens = (
-            time.perf_counter() - began,
-            sum(len(c.tokens) for c in chunks.values()),
-        )
+        seconds = time.perf_counter() - began
+        num_tokens = sum(len(chunk.tokens) for chunk in chunks.values())
         self._speed.observe(num_tokens, seconds)
         for seq, chunk in chunks.items():
             seq.seconds += seconds * len(chunk.tokens) / num_tokens
             seq.seconds_saved = seq.prefix_hit_len * self._speed.seconds_per_token
             own, logits = logits[: chunk.num_logits], logits[chunk.num_logits :]
             try:
-                _settle(runner, seq, chunk, seq.verify(chunk.drafts, own) if len(own) else 0)
+                assert seq.request
+                runner.settle(seq.request, chunk, seq.verify(chunk.drafts, own) if len(own) else 0)
             except Exception as error:
                 self._scheduler.end(seq, _reported(error))
             else:
@@ -122,11 +118,11 @@ class Engine:
             return inbox
 
     def _receive(self, inbox: list[Sequence | Context]) -> None:
-        for news in inbox:
-            if isinstance(news, Sequence):
-                self._scheduler.add(news)
+        for item in inbox:
+            if isinstance(item, Sequence):
+                self._scheduler.add(item)
             else:
-                self._prefetcher.watch(news)
+                self._prefetcher.watch(item)
         if self._is_stopping:
             raise Cancelled("the program is exiting")
         if inbox or self._scheduler.has_changed:
@@ -147,15 +143,6 @@ class Engine:
             self._is_stopping = True
             self._arrived.notify()
         self._thread.join()
-
-
-def _settle(runner: RunsChunks, seq: Sequence, chunk: Chunk, num_accepted: int) -> None:
-    """Makes the sequence's state cover just the tokens that it kept. Pages need nothing."""
-    if num_accepted and chunk.state is not None:
-        assert isinstance(runner, Runner)
-        runner.keep(chunk.state, num_accepted)
-    if isinstance(runner, MtpRunner) and seq.request:
-        runner.follow(seq.request, chunk, len(chunk.tokens) - chunk.num_drafts + num_accepted)
 
 
 def _reported(error: Exception) -> ContinuumError:

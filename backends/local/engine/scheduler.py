@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from continuum.backends.local.engine.drafts import Draft
 from continuum.backends.local.engine.sequence import Sequence
-from continuum.backends.local.runners.kernels import Chunk
+from continuum.backends.local.runners.protocol import Chunk
 from continuum.calls import Reason
 from continuum.context import (
     PAGE_TOKENS,
@@ -42,7 +42,7 @@ class Scheduler:
     def schedule(self) -> dict[Sequence, Chunk]:
         """The next token and the draft of every decoding sequence, and chunks of the prompts."""
         for seq in [seq for seq in (*self.waiting, *self.running) if seq.is_cancelled]:
-            self.end(seq, Cancelled("the call was cancelled"))
+            self.end(seq, Cancelled("the call was cancelled"), is_settled=not seq.is_prefilling)
         if self.has_changed or not self.running:
             self.has_changed = False
             self._admit()
@@ -75,10 +75,15 @@ class Scheduler:
         else:
             request.complete_decode_step(seq.slots, [common])
         if seq.finish_reason:
-            self.end(seq, seq.finished())
+            self.end(seq, seq.finished(), is_settled=True)
 
-    def end(self, seq: Sequence, outcome: Finished | BaseException) -> None:
-        """The caller hears of it only once all that it held has been handed on or freed."""
+    def end(
+        self, seq: Sequence, outcome: Finished | BaseException, *, is_settled: bool = False
+    ) -> None:
+        """The caller hears of it only once all that it held has been handed on or freed.
+
+        Between steps it leaves by compaction. In a prefill or a failed step, its request aborts.
+        """
         (self.running if seq.request else self.waiting).remove(seq)
         self._unwant(seq)
         self.has_changed = True
@@ -87,6 +92,9 @@ class Scheduler:
                 with request:
                     if seq.context.layers and isinstance(outcome, Finished):
                         seq.context.layers.save(request.lease_prefix(0))
+                    if is_settled:
+                        request.begin_batch_compaction([-1], 0)
+                        request.complete_batch_compaction()
         finally:
             seq.request = None
             seq.events.put(outcome)

@@ -1,1 +1,16 @@
 """Where a model's config, tokenizer and weights come from."""
+
+from continuum.backends.local.loading.folder import Folder
+from continuum.backends.local.loading.source import ModelSource
+
+__all__ = ["SOURCES", "ModelSource", "find_source"]
+
+SOURCES: list[type[ModelSource]] = [Folder]
+"""Asked in turn. `Folder` stays last, since it takes any name for the hub's."""
+
+
+def find_source(
+    name: str, offline: bool = False, *, needs_weights: bool = True, trusts_code: bool = False
+) -> ModelSource:
+    found = (kind.find(name, offline, needs_weights, trusts_code) for kind in SOURCES)
+    return next(filter(None, found))

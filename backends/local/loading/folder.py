@@ -1,17 +1,19 @@
-"""Finds a checkpoint's files, and fingerprints them by content."""
+"""A checkpoint as `transformers` saves it, in a folder or on the Hugging Face hub."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
-import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self
 
-from continuum.errors import BackendError, InvalidRequest
-from continuum.keys import digest
-from continuum.protocols import Facts
+from safetensors import SafetensorError, safe_open
+
+from continuum.backends.local.loading.source import ModelSource
+from continuum.errors import InvalidRequest, describe
 
 _SETTINGS = (
     "config.json",
@@ -86,10 +88,6 @@ def check_causal(folder: Path, trusts_code: bool) -> None:
         )
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("tokenizer.json", *_VOCABULARIES))
-
-
 def weight_files(folder: Path) -> list[str]:
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").exists() or not index.exists():
@@ -142,66 +140,96 @@ def find_folder(
     return folder
 
 
-def _signature(path: str) -> tuple[int, ...] | None:
-    """An edit may keep the size and put the old mtime back, but it cannot set the ctime."""
+def _open(path: Path) -> Any:
     try:
-        status = os.stat(path)  # noqa: PTH116 (on every call, so it skips pathlib)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise InvalidRequest(f"{path} is not a readable safetensors file: {error}") from error
 
 
-class ModelFiles:
-    """A checkpoint's folder as it was when it was fingerprinted."""
+def _read_tensor(path: Path, name: str, index: int | None) -> Any:
+    # Opened anew each time, so that the file's pages are not held beside the packed copy.
+    with _open(path) as file:
+        part = file.get_slice(name)
+        if index is not None and index >= (part.get_shape() or [0])[0]:
+            raise InvalidRequest(f"{name} in {path} has fewer parts than config.json says")
+        tensor = file.get_tensor(name) if index is None else part[index]
+        if part.get_dtype() not in ("BF16", "F16", "F32"):
+            raise InvalidRequest(
+                f"{name} in {path} is {tensor.dtype}; quantised weights are not supported"
+            )
+    return tensor
 
-    def __init__(self, folder: Path, facts: Facts, trusts_code: bool = False) -> None:
-        check_supported(folder)
-        classes = own_code(folder) if trusts_code else []
+
+class Folder(ModelSource):
+    @classmethod
+    def find(cls, name: str, offline: bool, needs_weights: bool, trusts_code: bool) -> Self:
+        self = cls(find_folder(name, offline, needs_weights=needs_weights, trusts_code=trusts_code))
+        if needs_weights:
+            check_supported(self.path)
+        classes = own_code(self.path) if trusts_code else []
         if foreign := next((each for each in classes if "--" in each), None):
             raise InvalidRequest(
-                f"{folder} asks for {foreign}, code in another repository, which could change "
+                f"{self.path} asks for {foreign}, code in another repository, which could change "
                 "unnoticed; copy it into the folder"
             )
         self.runs_own_code = bool(classes)
-        self.folder, self.weights = folder, weight_files(folder)
-        for name in self.weights:
+        return self
+
+    def files(self) -> list[Path]:
+        folder, weights = self.path, weight_files(self.path)
+        for name in weights:
             if not (folder / name).is_file():
                 raise InvalidRequest(f"{folder} lacks {name}; only safetensors weights are read")
         vocabularies = () if (folder / "tokenizer.json").exists() else _VOCABULARIES
-        templates = sorted(folder.glob("additional_chat_templates/*.jinja"))
-        paths = [
-            *(folder / name for name in (*_SETTINGS, *vocabularies, *self.weights)),
-            *templates,
+        return [
+            *(folder / name for name in (*_SETTINGS, *vocabularies, *weights)),
+            *sorted(folder.glob("additional_chat_templates/*.jinja")),
             *(sorted(folder.glob("*.py")) if self.runs_own_code else ()),
         ]
-        self._signatures = {str(path): _signature(str(path)) for path in paths}
-        present = [
-            (Path(path), signature) for path, signature in self._signatures.items() if signature
-        ]
-        contents = (f"{p.name} {_content_digest(p, signature, facts)}" for p, signature in present)
-        self.fingerprint = digest(*contents).hex()
-        self.check_unchanged()
 
-    def have_changed(self) -> bool:
-        return any(_signature(path) != known for path, known in self._signatures.items())
+    def model_type(self) -> str:
+        return str(read_json(self.path / "config.json").get("model_type"))
 
-    def check_unchanged(self) -> None:
-        if self.have_changed():
-            raise BackendError(f"the files in {self.folder} changed while they were being read")
+    def config(self) -> Any:
+        return self._load("AutoConfig", f"{self.path / 'config.json'} is not valid")
 
+    def tokenizer(self) -> Any:
+        if not any((self.path / name).exists() for name in ("tokenizer.json", *_VOCABULARIES)):
+            return None
+        return self._load("AutoTokenizer", f"the tokenizer in {self.path} cannot be loaded")
 
-def _content_digest(path: Path, signature: tuple[int, ...], facts: Facts) -> str:
-    key = f"sha256 of {str(path)!a} {signature}"
-    if known := facts.recall(key):
-        return known
-    # A second edit within one tick of the file system's clock would leave the ctime as it is.
-    changed_ns = signature[-1]
-    tick_seconds = 0.02 if changed_ns % 10**9 else 2.0
-    time.sleep(min(tick_seconds, max(0.0, changed_ns / 1e9 + tick_seconds - time.time())))
-    try:
-        with path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InvalidRequest(f"{path} cannot be read: {error}") from error
-    facts.remember(key, content)
-    return content
+    def transformers_loader(self) -> Callable[..., Any]:
+        check_causal(self.path, self.runs_own_code)
+        failure = f"transformers cannot load {self.path}"
+        return partial(
+            self._load, "AutoModelForCausalLM", failure, use_safetensors=True, local_files_only=True
+        )
+
+    def _load(self, auto_class: str, failure: str, **options: Any) -> Any:
+        import transformers
+
+        try:
+            load = getattr(transformers, auto_class).from_pretrained
+            return load(self.path, trust_remote_code=self.runs_own_code, **options)
+        except Exception as error:
+            raise InvalidRequest(f"{failure}: {describe(error)}") from error
+
+    def weights(self) -> Mapping[str, Callable[[int | None], Any]]:
+        readers: dict[str, Callable[[int | None], Any]] = {}
+        for path in (self.path / name for name in weight_files(self.path)):
+            with _open(path) as file:
+                readers |= {name: partial(_read_tensor, path, name) for name in file.keys()}  # noqa: SIM118
+        return readers
+
+    def eos_ids(self, *configs: Any) -> frozenset[int]:
+        path = self.path / "generation_config.json"
+        generation = SimpleNamespace(**read_json(path)) if path.exists() else None
+        return super().eos_ids(*configs, generation)
+
+    def image_settings(self) -> dict[str, Any]:
+        whole, own = self.path / "processor_config.json", self.path / "preprocessor_config.json"
+        settings = read_json(whole).get("image_processor") if whole.exists() else None
+        if not settings and not own.exists():
+            raise InvalidRequest(f"cannot be read, since {self.path} lacks {own.name}")
+        return settings or read_json(own)

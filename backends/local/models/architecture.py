@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
-
-from transformers import AutoConfig
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from continuum.backends.local.kernels.interface import AttentionShape, GdnShape
-from continuum.backends.local.loading.folder import read_json
+from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.models.rope import Rope, why_not_tabled
 from continuum.errors import InvalidRequest, describe
 
-DENSE_FAMILIES = ("llama", "qwen2", "qwen3")
-HYBRID_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+if TYPE_CHECKING:
+    from continuum.backends.local.loading.weights import Weights
+    from continuum.backends.local.models.decoder import Decoder
 
 
 class NotOnKernels(InvalidRequest):
@@ -32,9 +31,26 @@ class ExpertsShape(NamedTuple):
     """Whether the chosen experts' weights are scaled to sum to one."""
 
 
+class Family(NamedTuple):
+    """Checkpoints that one model file computes. Other layers or activations go to transformers."""
+
+    build: Callable[[Architecture, Weights], Decoder]
+    layer_types: Sequence[str] = ("full_attention",)
+    activations: Sequence[str] = ("silu", "swish")
+    has_partial_rope: bool = False
+    reads_images: bool = False
+    read_experts: Callable[[Any], ExpertsShape | None] = lambda config: None
+
+
+FAMILIES: dict[str, Family] = {}
+"""By `model_type`, less any "_text"."""
+
+
 @dataclass(frozen=True)
 class Architecture:
-    family: str
+    family: Family
+    config: Any
+    """The text model's, for what is particular to the family."""
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -64,51 +80,35 @@ class Architecture:
         )
 
 
-def read_config(folder: Path, *, runs_own_code: bool = False) -> Any:
+def read_architecture(source: ModelSource) -> Architecture:
+    refusal = f"{source.path} does not run on the kernels"
+    if source.runs_own_code:
+        raise NotOnKernels(f"{refusal}: it has its own code")
+    if (model_type := source.model_type().removesuffix("_text")) not in FAMILIES:
+        raise NotOnKernels(f"{refusal}: its model_type is {model_type!r}")
+    outer = source.config()
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code)
-    except Exception as error:
-        raise _invalid(folder, error) from error
-
-
-def _invalid(folder: Path, error: Exception) -> InvalidRequest:
-    return InvalidRequest(f"{folder / 'config.json'} is not valid: {describe(error)}")
-
-
-def read_eos_ids(folder: Path, *configs: Any) -> frozenset[int]:
-    given = [getattr(config, "eos_token_id", None) for config in configs]
-    if (generation := folder / "generation_config.json").exists():
-        given.append(read_json(generation).get("eos_token_id"))
-    return frozenset(
-        i for ids in given if ids is not None for i in (ids if isinstance(ids, list) else [ids])
-    )
-
-
-def read_architecture(folder: Path) -> Architecture:
-    family = str(read_json(folder / "config.json").get("model_type")).removesuffix("_text")
-    if family not in (*DENSE_FAMILIES, *HYBRID_FAMILIES):
-        raise NotOnKernels(f"{folder} does not run on the kernels: its model_type is {family!r}")
-    outer = read_config(folder)
-    try:
-        return _architecture(folder, family, outer, outer.get_text_config())
+        return _architecture(source, FAMILIES[model_type], outer, outer.get_text_config())
     except NotOnKernels as error:
-        raise NotOnKernels(f"{folder} does not run on the kernels: {error}") from None
+        raise NotOnKernels(f"{refusal}: {error}") from None
     except InvalidRequest as error:
-        raise InvalidRequest(f"{folder} is not supported: {error}") from None
+        raise InvalidRequest(f"{source.path} is not supported: {error}") from None
     except Exception as error:
-        raise _invalid(folder, error) from error
+        raise InvalidRequest(
+            f"{source.path}/config.json is not valid: {describe(error)}"
+        ) from error
 
 
-def _architecture(folder: Path, family: str, outer: Any, config: Any) -> Architecture:
-    is_hybrid = family in HYBRID_FAMILIES
+def _architecture(source: ModelSource, family: Family, outer: Any, config: Any) -> Architecture:
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    supported = {"full_attention", "linear_attention"} if is_hybrid else {"full_attention"}
-    if others := set(kinds) - supported:
+    if others := set(kinds) - set(family.layer_types):
         raise NotOnKernels(f"it has {', '.join(sorted(others))} layers")
     if "full_attention" not in kinds:
         raise NotOnKernels("it has no full_attention layer")
-    if config.hidden_act not in ("silu", "swish"):
-        raise NotOnKernels(f"its activation is {config.hidden_act!r}, not 'silu'")
+    if config.hidden_act not in family.activations:
+        raise NotOnKernels(
+            f"its activation is {config.hidden_act!r}, not {family.activations[0]!r}"
+        )
     if objection := why_not_tabled(config):
         raise NotOnKernels(objection)
 
@@ -127,9 +127,10 @@ def _architecture(folder: Path, family: str, outer: Any, config: Any) -> Archite
     if heads % attention.kv_heads or (gdn and gdn.value_heads % gdn.key_heads):
         raise InvalidRequest("its heads do not divide evenly among its key heads")
 
-    rope = Rope(config, head_size, is_partial=is_hybrid)
+    rope = Rope(config, head_size, family.has_partial_rope)
     return Architecture(
         family=family,
+        config=config,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=getattr(config, "intermediate_size", 0),
@@ -140,24 +141,9 @@ def _architecture(folder: Path, family: str, outer: Any, config: Any) -> Archite
         attention=attention,
         gdn=gdn,
         rope=rope,
-        eos_ids=read_eos_ids(folder, config),
-        experts=_experts(config) if getattr(config, "num_experts", 0) and is_hybrid else None,
-        multimodal_config=outer if is_hybrid and hasattr(outer, "vision_config") else None,
-    )
-
-
-def _experts(config: Any) -> ExpertsShape:
-    count, per_token = config.num_experts, config.num_experts_per_tok
-    if not 0 < per_token <= count:
-        raise InvalidRequest(f"it sends each token to {per_token} of {count} experts")
-    every, plain = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
-    is_next = config.model_type == "qwen3_next"
-    layers = range(config.num_hidden_layers)
-    return ExpertsShape(
-        frozenset(n for n in layers if not is_next or ((n + 1) % every == 0 and n not in plain)),
-        count,
-        per_token,
-        config.moe_intermediate_size,
-        config.shared_expert_intermediate_size,
-        renormalises=not is_next or config.norm_topk_prob,
+        eos_ids=source.eos_ids(config),
+        experts=family.read_experts(config),
+        multimodal_config=outer
+        if family.reads_images and hasattr(outer, "vision_config")
+        else None,
     )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,17 @@ from continuum.backends.local.kernels.interface import Array
 from continuum.backends.local.loading.weights import Weights
 from continuum.backends.local.models.architecture import Architecture, ExpertsShape
 from continuum.backends.local.models.decoder import FeedForward, SwiGlu
+from continuum.errors import InvalidRequest
+
+
+def read_experts(config: Any) -> ExpertsShape | None:
+    """In every layer, and renormalised, as in Qwen3.5."""
+    if not (count := getattr(config, "num_experts", 0)):
+        return None
+    if not 0 < (per_token := config.num_experts_per_tok) <= count:
+        raise InvalidRequest(f"it sends each token to {per_token} of {count} experts")
+    sizes = (config.moe_intermediate_size, config.shared_expert_intermediate_size)
+    return ExpertsShape(frozenset(range(config.num_hidden_layers)), count, per_token, *sizes, True)
 
 
 class Experts:

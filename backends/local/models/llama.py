@@ -6,7 +6,7 @@ from functools import partial
 
 from continuum.backends.local.kernels.interface import Array
 from continuum.backends.local.loading.weights import Weights
-from continuum.backends.local.models.architecture import Architecture
+from continuum.backends.local.models.architecture import Architecture, Family
 from continuum.backends.local.models.decoder import Batch, Decoder, Norm
 
 
@@ -20,7 +20,7 @@ class Attention:
         self._out = weights.linear(self._q, {f"{name}.o_proj": arch.hidden_size})
         self._norms = [
             Norm(weights, f"{name}.{which}_norm", shape.head_size, arch.norm_eps)
-            for which in ("qk" if arch.family == "qwen3" else "")
+            for which in ("qk" if arch.config.model_type == "qwen3" else "")
         ]
 
     def __call__(self, x: Array, residual: Array, batch: Batch) -> Array:
@@ -36,3 +36,6 @@ class Attention:
 
 def build(arch: Architecture, weights: Weights) -> Decoder:
     return Decoder(arch, weights, partial(Attention, arch, weights))
+
+
+FAMILY = Family(build)

@@ -8,9 +8,9 @@ import torch
 
 from continuum.backends.local.kernels.interface import Array
 from continuum.backends.local.loading.weights import Weights
-from continuum.backends.local.models.architecture import Architecture
+from continuum.backends.local.models.architecture import Architecture, Family
 from continuum.backends.local.models.decoder import Batch, Decoder, Mixer, Norm
-from continuum.backends.local.models.experts import feed_forward
+from continuum.backends.local.models.experts import feed_forward, read_experts
 
 NORM_OFFSET = 1.0  # all norms but the DeltaNet's own scale by 1 + weight
 
@@ -110,3 +110,12 @@ def build(arch: Architecture, weights: Weights) -> Decoder:
         return (GatedDeltaNet if arch.is_recurrent[layer] else GatedAttention)(arch, weights, layer)
 
     return Decoder(arch, weights, make_mixer, NORM_OFFSET, partial(feed_forward, arch, weights))
+
+
+FAMILY = Family(
+    build,
+    layer_types=("full_attention", "linear_attention"),
+    has_partial_rope=True,
+    reads_images=True,
+    read_experts=read_experts,
+)

@@ -1,10 +1,10 @@
-"""The worker: turns the scheduler's chunks into one forward pass."""
+"""Turns the scheduler's chunks into one forward pass on the kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,29 +12,8 @@ from numpy.typing import NDArray
 from continuum.backends.local.kernels.interface import Array, Positions
 from continuum.backends.local.models.decoder import Batch, Decoder, DraftRun, Run
 from continuum.backends.local.models.rope import Rope
-from continuum.context import GdnCachePlan
-
-
-class Chunk(NamedTuple):
-    """The tokens that one sequence runs in a step."""
-
-    tokens: list[int]
-    start: int
-    pages: list[int]
-    state: int | None
-    plan: GdnCachePlan
-    num_logits: int
-    """How many of the last tokens need their logits."""
-    places: NDArray[np.int32] | None = None
-    """For RoPE, [time, row, column][token], if images make that differ from a token's position."""
-    features: Sequence[tuple[int, NDArray[np.float32]]] = ()
-    """(first token of the chunk, the rows that take the place of embeddings from there on)"""
-    num_drafts: int = 0
-    """How many of the last tokens are guesses, which the logits before them will judge."""
-
-    @property
-    def drafts(self) -> list[int]:
-        return self.tokens[len(self.tokens) - self.num_drafts :]
+from continuum.backends.local.runners.protocol import Chunk, Runner
+from continuum.context import ContextCacheRequest
 
 
 class Memory(Protocol):
@@ -48,14 +27,13 @@ class Memory(Protocol):
     def discard(self, is_state: bool, handle: int) -> None: ...
 
 
-class Runner:
+class KernelRunner(Runner):
     def __init__(self, decoder: Decoder, rope: Rope, pool: Memory) -> None:
         self._decoder, self._rope, self._pool = decoder, rope, pool
         self._pages, self._states = pool.by_layer(False), pool.by_layer(True)
         self._replays: dict[int, list[Callable[[int], None]]] = {}
 
     def run(self, chunks: Sequence[Chunk], threads: int) -> NDArray[np.float32]:
-        """The logits that the chunks need, in their order."""
         for chunk in chunks:
             if chunk.state is not None:
                 self._prepare_state(chunk.state, chunk)
@@ -64,10 +42,10 @@ class Runner:
         self._replays = {run.state: run.replays for run in batch.draft_runs}
         return self._forward(batch)
 
-    def keep(self, state: int, num_accepted: int) -> None:
-        """Advances a recurrent state over the drafted tokens of the last pass that were right."""
-        for replay in self._replays.pop(state):
-            replay(num_accepted)
+    def settle(self, request: ContextCacheRequest, chunk: Chunk, num_accepted: int) -> None:
+        if num_accepted and chunk.state is not None:
+            for replay in self._replays.pop(chunk.state):
+                replay(num_accepted)
 
     def _batch(self, chunks: Sequence[Chunk]) -> Batch:
         ids: list[int] = []

@@ -1,4 +1,4 @@
-"""The worker of a model with a draft head.
+"""The runner of a model with a draft head.
 
 The head's position i needs the token at i + 1, so its keys and values are kept one place on, at
 i + 1. A page then depends on no token beyond it, and can be shared like any other. What a
@@ -18,7 +18,8 @@ from continuum.backends.local.kernels.interface import Array
 from continuum.backends.local.models.architecture import Architecture
 from continuum.backends.local.models.decoder import Batch, Decoder
 from continuum.backends.local.models.mtp import MtpHead
-from continuum.backends.local.runners.kernels import Chunk, Memory, Runner
+from continuum.backends.local.runners.kernels import KernelRunner, Memory
+from continuum.backends.local.runners.protocol import Chunk
 from continuum.context import ContextCacheRequest
 
 
@@ -41,7 +42,7 @@ class _HiddenRows:
         self.rows[row] = self.saved[handle]
 
 
-class MtpRunner(Runner):
+class MtpRunner(KernelRunner):
     def __init__(self, decoder: Decoder, head: MtpHead, arch: Architecture, pool: Memory) -> None:
         super().__init__(decoder, arch.rope, pool)
         self._head, self._kernels, self._size = head, decoder.kernels, arch.hidden_size
@@ -50,7 +51,6 @@ class MtpRunner(Runner):
         self._first_rows: dict[int | None, int] = {}
 
     def guess(self, request: ContextCacheRequest, chunk: Chunk) -> Chunk:
-        """Replaces each token of a decode chunk but the first with the head's guess at it."""
         hidden, tokens = self._with_boundary(request, 0).rows, list(chunk.tokens)
         for at in range(len(tokens) - 1):
             attended = self._attend(chunk._replace(tokens=tokens), at, at + 1, hidden)
@@ -67,8 +67,10 @@ class MtpRunner(Runner):
         self._hidden = self._decoder.hidden(self._for_kernels(batch))
         return self._kernels.to_numpy(self._decoder.project(self._hidden[batch.logit_rows]))
 
-    def follow(self, request: ContextCacheRequest, chunk: Chunk, num_kept: int) -> None:
-        """Brings the head up to the model, over the tokens of the last pass that were kept."""
+    def settle(self, request: ContextCacheRequest, chunk: Chunk, num_accepted: int) -> None:
+        """Also brings the head up to the model, over the tokens that were kept."""
+        super().settle(request, chunk, num_accepted)
+        num_kept = len(chunk.tokens) - chunk.num_drafts + num_accepted
         hidden, first = self._with_boundary(request, num_kept), self._first_rows[chunk.state]
         hidden.rows[1:] = self._hidden[first : first + num_kept]
         self._attend(chunk, 0, num_kept, hidden.rows[:-1])

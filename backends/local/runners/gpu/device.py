@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from continuum.backends.local.models.decoder import Decoder
     from continuum.backends.local.runners.gpu.passes import Passes
     from continuum.backends.local.runners.gpu.pool import DevicePool
-    from continuum.backends.local.runners.kernels import Runner
+    from continuum.backends.local.runners.protocol import Runner
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class GpuDevice(Device):
 
     gpu: GpuInfo | None
     step_tokens: ClassVar[int] = 2048
+    rolls_back_state: ClassVar[bool] = False
     # Engines come and go with their work. Graphs last as long as the pool that they point into.
     passes: WeakKeyDictionary[DevicePool, Passes] = field(
         default_factory=WeakKeyDictionary, compare=False, repr=False

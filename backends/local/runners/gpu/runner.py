@@ -1,4 +1,4 @@
-"""The worker on a GPU."""
+"""The runner on a GPU."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from continuum.backends.local.models.decoder import Batch, Decoder
 from continuum.backends.local.models.rope import Rope
 from continuum.backends.local.runners.gpu.passes import Passes
 from continuum.backends.local.runners.gpu.pool import DevicePool
-from continuum.backends.local.runners.kernels import Chunk, Runner
+from continuum.backends.local.runners.kernels import KernelRunner
+from continuum.backends.local.runners.protocol import Chunk
 from continuum.context import GdnCachePlan
 
 
-class DeviceRunner(Runner):
+class DeviceRunner(KernelRunner):
     """The ordinary runner, on the pool's slab, with each handle replaced by its place there."""
 
     def __init__(

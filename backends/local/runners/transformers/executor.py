@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from continuum.backends.local.loading.folder import ModelFiles, check_causal
-from continuum.backends.local.models.architecture import read_config, read_eos_ids
+from continuum.backends.local.loading.source import ModelSource
+from continuum.backends.local.runners.protocol import Executor, Runner
 from continuum.backends.local.runners.transformers.forward import Forward
 from continuum.backends.local.runners.transformers.runners import Model, PooledRunner, PrivateRunner
 from continuum.backends.local.runners.transformers.trials import examine, length_dependent_rope
@@ -21,19 +21,16 @@ UNSTATED_CONTEXT_TOKENS = 2**20
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
-class TransformersExecutor:
+class TransformersExecutor(Executor):
     """What its state is made of shows only in a run, so the first step to compute loads it."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        check_causal(files.folder, files.runs_own_code)
-        outer = read_config(files.folder, runs_own_code=files.runs_own_code)
-        self._files, self._config = files, outer.get_text_config(decoder=True)
+    def __init__(self, source: ModelSource) -> None:
+        self._loader, outer = source.transformers_loader(), source.config()
+        self._source, self._config = source, outer.get_text_config(decoder=True)
         if not isinstance(vocab_size := getattr(self._config, "vocab_size", None), int):
-            raise InvalidRequest(f"{files.folder / 'config.json'} gives no vocab_size")
+            raise InvalidRequest(f"{source.path / 'config.json'} gives no vocab_size")
         self.vocab_size, self.context_tokens = vocab_size, _context_tokens(self._config)
-        self.eos_ids = read_eos_ids(files.folder, outer, self._config)
-        self.vision: Any = None
-        self.known_state_kind: StateKind | None = None
+        self.eos_ids = source.eos_ids(outer, self._config)
         self._loading = ForkSafe(lock_rank=-1)
         self._model: Model | None = None
 
@@ -45,23 +42,20 @@ class TransformersExecutor:
                 self.known_state_kind = StateKind(maker, self._model.state_shape)
                 if objection:
                     warn(
-                        f"the state of {self._files.folder} cannot be reused safely: {objection}. "
+                        f"the state of {self._source.path} cannot be reused safely: {objection}. "
                         "Only whole replies are reused."
                     )
             return self.known_state_kind
 
     def _load(self) -> tuple[Model, str | None]:
-        forward = Forward(self._files)
+        forward = Forward(self._source, self._loader)
         try:
             return examine(forward, self._config, self.context_tokens)
         except Exception as error:
             cause = error if isinstance(error, InvalidRequest) else describe(error)
-            raise InvalidRequest(f"{self._files.folder} cannot be run: {cause}") from error
+            raise InvalidRequest(f"{self._source.path} cannot be run: {cause}") from error
 
-    def make_pool(self, spec: StateSpec, max_bytes: int) -> Pool:
-        return HostPool(spec, max_bytes)
-
-    def make_runner(self, spec: StateSpec, pool: Pool) -> PooledRunner | PrivateRunner:
+    def make_runner(self, spec: StateSpec, pool: Pool) -> Runner:
         assert self._model and isinstance(pool, HostPool)
         return (PooledRunner if self._model.layout else PrivateRunner)(self._model, pool)
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import transformers
 
-from continuum.backends.local.loading.folder import ModelFiles
-from continuum.backends.local.loading.weights import Tensors
-from continuum.errors import InvalidRequest, describe
+from continuum.backends.local.loading.source import ModelSource
+from continuum.errors import InvalidRequest
 
 Cache = Any
 """Whatever a model hands back in order to go on from where it stopped."""
@@ -19,8 +17,8 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 
 
 class Forward:
-    def __init__(self, files: ModelFiles) -> None:
-        self._model = _load(files)
+    def __init__(self, source: ModelSource, load: Callable[..., Any]) -> None:
+        self._model = _load(source, load)
         parameters = inspect.signature(self._model.forward).parameters
         self._cache_name = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
         self._accepts = parameters.keys()
@@ -47,32 +45,21 @@ class Forward:
         return logits[len(logits) - num_logits :].float(), cache
 
 
-def _load(files: ModelFiles) -> Any:
-    Tensors(files)  # it names a damaged file
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            files.folder,
-            dtype=torch.float32,
-            trust_remote_code=files.runs_own_code,
-            use_safetensors=True,
-            local_files_only=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    except Exception as error:
-        raise InvalidRequest(
-            f"transformers cannot load {files.folder}: {describe(error)}"
-        ) from error
+def _load(source: ModelSource, load: Callable[..., Any]) -> Any:
+    source.weights()  # it names a damaged file
+    model, report = load(
+        dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+    )
     # transformers would go on with random numbers in their place.
     if missing := sorted(report["missing_keys"]):
-        raise InvalidRequest(f"the checkpoint in {files.folder} lacks the weight {missing[0]}")
+        raise InvalidRequest(f"the checkpoint in {source.path} lacks the weight {missing[0]}")
     for name, stored, expected in sorted(report["mismatched_keys"]):
         raise InvalidRequest(
-            f"{name} in {files.folder} has the shape {tuple(stored)}, "
+            f"{name} in {source.path} has the shape {tuple(stored)}, "
             f"but config.json implies {tuple(expected)}"
         )
     # fp32 weights are still the file's own pages, which an edit in place would change or take away.
     for weight in model.parameters():
         weight.data = weight.data.clone()
-    files.check_unchanged()
+    source.check_unchanged()
     return model.eval()

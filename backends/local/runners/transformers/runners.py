@@ -1,4 +1,4 @@
-"""The workers for `transformers` models. They run a step's sequences one after another."""
+"""The runners for `transformers` models. They run a step's sequences one after another."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from continuum.backends.local.runners.kernels import Chunk
+from continuum.backends.local.runners.protocol import Chunk, Runner
 from continuum.backends.local.runners.transformers.forward import Cache, Forward
 from continuum.backends.local.runners.transformers.layout import Layout
 from continuum.concurrency import ForkSafe
@@ -57,7 +57,7 @@ def _blocks(pool: HostPool, is_state: bool, size_bytes: int) -> torch.Tensor:
     return torch.from_numpy(np.ndarray(shape, np.float32, pool.regions[is_state], 0, strides))
 
 
-class PooledRunner:
+class PooledRunner(Runner):
     """State lives in the pool alone: a cache is made from it for each chunk, and written back."""
 
     def __init__(self, model: Model, pool: HostPool) -> None:
@@ -108,7 +108,7 @@ class PooledRunner:
         return torch.index_select(self._pages, 0, torch.tensor(table), out=out)
 
 
-class PrivateRunner:
+class PrivateRunner(Runner):
     """For state that cannot be reused. Pages hold only the token ids.
 
     A prompt runs in one pass, as in `generate`. The model's own cache then lasts from step to step,

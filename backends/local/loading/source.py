@@ -1,0 +1,106 @@
+"""What the engine asks of a checkpoint, in whatever format, and its fingerprint by content."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from continuum.errors import BackendError, InvalidRequest
+from continuum.keys import digest
+from continuum.protocols import Facts
+
+
+class ModelSource(ABC):
+    """Configs, tokenizers and weights' names are those of `transformers`; a source converts.
+
+    `find`, `files` and `identify` must load no torch: a stored reply is served with these alone.
+    """
+
+    runs_own_code = False
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.fingerprint = path, ""
+        self._signatures: dict[str, tuple[int, ...] | None] = {}
+
+    @classmethod
+    @abstractmethod
+    def find(cls, name: str, offline: bool, needs_weights: bool, trusts_code: bool) -> Self | None:
+        """None if the name is not of this kind."""
+
+    @abstractmethod
+    def files(self) -> list[Path]:
+        """All whose content could change a reply, also those that would if they appeared."""
+
+    @abstractmethod
+    def config(self) -> Any: ...
+
+    @abstractmethod
+    def tokenizer(self) -> Any:
+        """With its chat template. None for a model that takes only token ids."""
+
+    @abstractmethod
+    def weights(self) -> Mapping[str, Callable[[int | None], Any]]:
+        """By name, what reads a tensor; given an index, only that one of a stack."""
+
+    def model_type(self) -> str:
+        return str(self.config().model_type)
+
+    def eos_ids(self, *configs: Any) -> frozenset[int]:
+        given = (getattr(config, "eos_token_id", None) for config in configs)
+        return frozenset(
+            i for ids in given if ids is not None for i in (ids if isinstance(ids, list) else [ids])
+        )
+
+    def image_settings(self) -> dict[str, Any]:
+        raise InvalidRequest(f"cannot be read, since {self.path} has no image processor")
+
+    def transformers_loader(self) -> Callable[..., Any]:
+        """`from_pretrained` for a model that no family computes, if `transformers` can run it."""
+        raise InvalidRequest(f"{self.path} has the unknown model_type {self.model_type()!r}")
+
+    def identify(self, facts: Facts) -> Self:
+        """Sets the fingerprint, by the files as they are now."""
+        self._signatures = {str(path): _signature(str(path)) for path in self.files()}
+        present = [(Path(path), known) for path, known in self._signatures.items() if known]
+        contents = (f"{p.name} {_content_digest(p, signature, facts)}" for p, signature in present)
+        self.fingerprint = digest(*contents).hex()
+        self.check_unchanged()
+        return self
+
+    def has_changed(self) -> bool:
+        return any(_signature(path) != known for path, known in self._signatures.items())
+
+    def check_unchanged(self) -> None:
+        if self.has_changed():
+            raise BackendError(f"the files in {self.path} changed while they were being read")
+
+
+def _signature(path: str) -> tuple[int, ...] | None:
+    """An edit may keep the size and put the old mtime back, but it cannot set the ctime."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (on every call, so it skips pathlib)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _content_digest(path: Path, signature: tuple[int, ...], facts: Facts) -> str:
+    key = f"sha256 of {str(path)!a} {signature}"
+    if known := facts.recall(key):
+        return known
+    # A second edit within one tick of the file system's clock would leave the ctime as it is.
+    changed_ns = signature[-1]
+    tick_seconds = 0.02 if changed_ns % 10**9 else 2.0
+    time.sleep(min(tick_seconds, max(0.0, changed_ns / 1e9 + tick_seconds - time.time())))
+    try:
+        with path.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InvalidRequest(f"{path} cannot be read: {error}") from error
+    facts.remember(key, content)
+    return content
