@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from socketserver import BaseRequestHandler, ThreadingTCPServer
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from continuum.backends.parallel.executor import GroupPool
 from continuum.backends.parallel.rpc import (
@@ -70,9 +70,6 @@ class PrefillServer(ThreadingTCPServer):
         """Finishes the calls in progress."""
         self.shutdown()
         self.server_close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

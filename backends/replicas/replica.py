@@ -43,6 +43,7 @@ class Replica:
         threads = settings.get("threads") or max(1, (os.cpu_count() or 1) // per_host)
         self._backend = LocalBackend(**{**settings, "threads": threads})
         import_module("continuum.backends.local.model")  # torch, before any call waits for it
+        import_module("transformers.models.auto.tokenization_auto")
         self._standalone = Standalone(self._backend, memory_bytes)
         self._calls: dict[int, tuple[asyncio.Queue[Event], Cancellation]] = {}
 

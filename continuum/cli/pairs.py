@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
@@ -11,6 +10,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import chardet
 
 from continuum.errors import InvalidRequest
 
@@ -27,12 +28,7 @@ _TRUE = "true t yes y 1 same wahr vrai verdadero verdadeiro vero waar"
 _FALSE = "false f no n 0 different falsch faux falso onwaar"
 _LABELS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
 """Spreadsheets write a truth value in their own language."""
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _MAX_TITLE_ROWS = 30
 _EXPECTED = "a, b and same"
@@ -65,17 +61,13 @@ def read_pairs(location: str) -> list[Pair]:
 def _decode(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InvalidRequest("this is a workbook or an archive; save it as CSV or JSON Lines")
-    marked = [name for mark, name in _MARKS if data.startswith(mark)]
-    if not marked and b"\0" in data[:2]:
-        marked = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in marked[:1] or ("utf-8", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        # Files that were joined have a mark in the middle, and DOS tools end with Ctrl-Z.
-        return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a\0")
-    raise InvalidRequest("its encoding is unknown; save it as UTF-8")
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    try:
+        text = data.decode(found["encoding"] or "utf-8")  # it names none for control characters
+    except UnicodeDecodeError:
+        raise InvalidRequest("its encoding is unknown; save it as UTF-8") from None
+    # Files that were joined have a mark in the middle, and DOS tools end with Ctrl-Z.
+    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a\0")
 
 
 def _name(key: str) -> str:

@@ -43,6 +43,46 @@ def test_the_final_key_leaves_two_tokens_or_stands_on_the_alignment():
 
 
 @pytest.mark.parametrize(
+    ("function", "arguments", "expected"),
+    [
+        ("keys_from_block_hashes", (HASHES[:2],), [(1, HASHES[0]), (2, HASHES[1])]),
+        ("gdn_restore_alignment", ("direct", 16, 256), 16),
+        ("gdn_restore_alignment", ("hybrid64", 16, 256), 64),
+        ("gdn_restore_alignment", ("chunk64", 32, 256), 64),
+        ("gdn_restore_alignment", ("aligned", 16, 48), 48),
+        ("strict_prefix_block_count", (0, 16), 0),
+        ("strict_prefix_block_count", (32, 16), 1),
+        ("strict_prefix_block_count", (33, 16), 2),
+        ("key_at_strict_boundary", (HASHES, 16, 16), None),
+        ("key_at_strict_boundary", (HASHES, 33, 16), KEYS[2]),
+        ("key_at_strict_boundary", (HASHES[:3], 900, 16), KEYS[3]),
+        ("final_capture_key", (HASHES, 97, 16, "hybrid64", 64), KEYS[5]),
+        ("final_capture_key", (HASHES, 97, 16, "aligned", 48), KEYS[6]),
+        ("final_capture_key", (HASHES, 96, 16, "aligned", 48), KEYS[3]),
+        ("final_capture_key", (HASHES, 97, 16, "aligned", 40), None),
+        ("final_capture_key", (HASHES[:3], 200, 16, "chunk64", 64), KEYS[3]),
+        ("restore_key_is_eligible", (KEYS[2], 33, 16, "direct", 16), False),
+        ("restore_key_is_eligible", (KEYS[2], 34, 16, "direct", 0), True),
+        ("restore_key_is_eligible", (KEYS[4], 64, 16, "chunk64", 64), False),
+        ("restore_key_is_eligible", (KEYS[4], 65, 16, "chunk64", 64), True),
+        ("restore_key_is_eligible", (KEYS[5], 99, 16, "aligned", 64), False),
+        ("restore_key_is_eligible", (KEYS[4], 99, 16, "aligned", 0), False),
+        ("restore_key_is_eligible", (KEYS[4], 65, 16, "hybrid64", 64), False),
+        ("restore_key_is_eligible", (KEYS[4], 66, 16, "hybrid64", 64), True),
+        ("restore_key_is_eligible", (KEYS[5], 90, 16, "hybrid64", 64), False),
+        ("restore_key_is_eligible", (KEYS[5], 90, 16, "hybrid64", 64, KEYS[5]), True),
+        ("capture_points_for_step", (KEYS[5:0:-1] * 2, 16, 48, 16), [(16, KEYS[2]), (32, KEYS[3])]),
+        ("cap_prefill_end_at_capture_boundary", (16, 99, [KEYS[5], KEYS[1], KEYS[3]], 16), 48),
+        ("cap_prefill_end_at_capture_boundary", (16, 40, [KEYS[1], KEYS[3]], 16), 40),
+        ("canonical_direct_segment_offsets", (HASHES, 0, 150, 16, 64), [48, 64, 112, 128, 144]),
+        ("canonical_direct_segment_offsets", (HASHES, 64, 145, 16, 64), [48, 64]),
+    ],
+)
+def test_a_block_rule(function, arguments, expected):
+    assert getattr(gdn, function)(*arguments) == expected
+
+
+@pytest.mark.parametrize(
     "call",
     [
         lambda: gdn.make_prefix_key(0, HASHES[0]),
@@ -51,11 +91,14 @@ def test_the_final_key_leaves_two_tokens_or_stands_on_the_alignment():
         lambda: gdn.capture_points_for_step(KEYS[1:4], 0, 100, 16),
         lambda: gdn.cap_prefill_end_at_capture_boundary(-1, 5, [], 16),
         lambda: gdn.gdn_restore_alignment("exact", 16, 256),
+        lambda: gdn.gdn_restore_alignment("aligned", 16, 40),
+        lambda: gdn.cap_prefill_end_at_capture_boundary(9, 5, [], 16),
+        lambda: gdn.canonical_direct_segment_offsets(HASHES, 0, 99, 16, 40),
         lambda: gdn.GdnPrefixStatePolicy("planned"),
     ],
 )
 def test_bad_arguments_are_value_errors(call):
-    with pytest.raises(ValueError, match="not"):
+    with pytest.raises(ValueError, match=r"\bnot?\b"):
         call()
 
 

@@ -8,6 +8,7 @@ import pytest
 from continuum import Cancelled, Graph
 from continuum.backends.local.engine import scheduler
 from continuum.backends.local.runners.kernels import KernelRunner
+from continuum.context import ContextCacheRequest
 from tests.support.sessions import EXACT, cold, local_session, same_bits, tokens, user
 
 
@@ -22,12 +23,12 @@ def test_cached_prefixes_go_first_but_nobody_is_passed_over_for_ever(dense, monk
     def admit_once_all_have_come(self):
         if admitted or len(self.waiting) == len(texts):
             admit(self)
-            admitted.extend(job for job in self.running if job not in admitted)
+            admitted.extend(seq for seq in self.running if seq not in admitted)
 
     monkeypatch.setattr(scheduler, "MAX_RUNNING", 1)
     monkeypatch.setattr(scheduler.Scheduler, "_admit", admit_once_all_have_come)
     assert all(map(same_bits, session.run(g), expected))
-    assert [job.prefix_hit_len > 100 for job in admitted] == [True] * 8 + [False] + [True] * 4
+    assert [seq.prefix_hit_len > 100 for seq in admitted] == [True] * 8 + [False] + [True] * 4
 
 
 def test_calls_from_several_tasks_share_forward_passes(model, monkeypatch):
@@ -64,3 +65,25 @@ def test_closing_a_session_cancels_its_calls(dense):
     with pytest.raises(Cancelled):
         list(stream)
     assert session.cache().budget.num_leased == 0
+
+
+def test_finished_and_cancelled_sequences_leave_the_batch_by_compaction(model, monkeypatch):
+    session, compact, freed = local_session(), ContextCacheRequest.complete_batch_compaction, []
+
+    def counted(request):
+        before = len(request.leases())
+        compact(request)
+        freed.append((before > 0, len(request.leases())))
+
+    monkeypatch.setattr(ContextCacheRequest, "complete_batch_compaction", counted)
+    stream = session.stream(user("Go on"), model=model, max_tokens=4000, ignore_eos=True)
+    next(stream)
+    for count, max_tokens in enumerate((1, 6), start=1):  # it ends in its prefill, or in a step
+        options = EXACT | {"max_tokens": max_tokens}
+        reply = session.generate(tokens(20), model=model, **options)
+        assert freed == [(True, 0)] * count
+    stream.cancellation.request()
+    with pytest.raises(Cancelled):
+        list(stream)
+    assert freed == [(True, 0)] * 3 and session.cache().budget.num_leased == 0
+    assert same_bits(reply, cold(tokens(20), model, **EXACT)) and reply.step.prefix_hit_len == 19

@@ -30,7 +30,8 @@ def saved(tmp_path):
     [
         CSV,
         CSV.encode("utf-8-sig"),
-        CSV.encode("utf-16"),
+        *(CSV.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        CSV + "\x1a",
         CSV.replace("\n", "\r\n").encode("cp1252"),
         'sep=;\nMy pairs;;\n\nSame; A; B\nWAHR;Café, or tea?;"A ""b"""\n;;\nFALSCH;x;y;\n',
         'id\tquestion1\tquestion2\tis_duplicate\n7\tCafé, or tea?\tA "b"\t1.0\n8\tx\ty\t0',
@@ -40,10 +41,19 @@ def saved(tmp_path):
         JSONL.replace("true", '"Yes"').replace("false", '"false"'),
         json.dumps(OBJECTS, indent=2),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_every_way_of_saving_gives_the_same_pairs(saved, content):
     assert [pair[:3] for pair in read_pairs(saved(content))] == PAIRS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize(("question", "num_before"), [("What is €5?", 0), ("Ÿ", 0), ("é", 40_000)])
+def test_a_lone_sign_beyond_ascii_is_read_rightly(
+    saved, encoding, question, num_before
+):
+    content = "a,b,same\n" + "x,y,1\n" * num_before + f"{question},y,1\n"
+    assert read_pairs(saved(content.encode(encoding)))[-1].a == question
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,44 @@ def test_every_row_of_the_vectors(data):
         assert {name: found[name] for name in expected} == expected, row
 
 
+def dp(rank):
+    return {"attention_dp": True, "dp_size": 2, "dp_rank": rank}
+
+
+@pytest.mark.parametrize(
+    ("ours", "rank", "theirs", "expected"),
+    [
+        (CacheState([4, 3, 3], 4, 1), 1, CacheState([5, 1, 4], 4, 1), [0, 1, 2]),
+        (CacheState([4, 6], 4, 1), 0, CacheState([4, 6], 4, 1), [0]),
+        (CacheState([8], 4, 2), 1, CacheState([8], 1, 8), [4, 5, 6, 7]),
+        (CacheState([8], 1, 8), 5, CacheState([8], 4, 2), [1]),
+        (CacheState([8], 2, 1), 0, CacheState([4, 4], 1, 2, cp=2), [0, 4, 2, 6, 1, 5, 3, 7]),
+        (CacheState([8], 1, 2, cp=2), 3, CacheState([8], 1, 2), [1]),
+        (CacheState([8], 2, 1), 0, CacheState([8], 1, 4, **dp(1)), [2, 3]),
+        (CacheState([8], 1, 4, **dp(1)), 3, CacheState([8], 1, 2), [1]),
+    ],
+    ids=["uneven PP", "equal PP", "more TP", "less TP", "order", "CP", "their DP", "our DP"],
+)
+def test_counterparts_are_the_ranks_whose_shards_overlap(ours, rank, theirs, expected):
+    assert create_cache_formatter().get_counterparts(ours, rank, theirs) == expected
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver", "senders"),
+    [
+        (CacheState([8], 1, 4), CacheState([8], 4, 1), [0, 1, 2, 3]),
+        (CacheState([8], 1, 4), CacheState([8], 2, 1), [0, 2]),
+        (CacheState([8], 1, 4), CacheState([8], 2, 2, **dp(1)), [1, 3]),
+        (MLA, replace(MLA, tp=1), [0]),
+        (MLA, replace(MLA, tp=2, **dp(1)), [1]),
+    ],
+)
+def test_of_ranks_with_the_same_heads_one_sends_and_is_picked(sender, receiver, senders):
+    formatter = create_cache_formatter(is_mla=sender.attention == "mla")
+    assert [r for r in range(4) if formatter.need_send_cache(sender, receiver, r)] == senders
+    assert formatter.pick_recv_connections(4, receiver, receiver.dp_rank, sender) == senders
+
+
 def test_planning_needs_neither_a_manager_nor_torch():
     assert type(create_cache_formatter()) is CacheFormatter
     assert type(create_cache_formatter(is_mla=True)) is MLACacheFormatter

@@ -35,8 +35,7 @@ class KernelRunner(Runner):
 
     def run(self, chunks: Sequence[Chunk], threads: int) -> NDArray[np.float32]:
         for chunk in chunks:
-            if chunk.state is not None:
-                self._prepare_state(chunk.state, chunk)
+            prepare_state(self._pool, chunk)
         self._decoder.kernels.threads = threads
         batch = self._batch(chunks)
         self._replays = {run.state: run.replays for run in batch.draft_runs}
@@ -54,7 +53,9 @@ class KernelRunner(Runner):
         for chunk in chunks:
             first, end = len(ids), len(ids) + len(chunk.tokens)
             if chunk.state is not None:
-                runs += _runs(first, chunk.state, chunk)
+                # A capture cuts the recurrence alone, so it costs no forward pass of its own.
+                for start, stop, save_to in chunk.segments():
+                    runs.append(Run(slice(first + start, first + stop), chunk.state, save_to))
                 if chunk.num_drafts:
                     draft_runs.append(DraftRun(slice(end - chunk.num_drafts, end), chunk.state, []))
             spans.append((first, len(chunk.tokens), chunk.start, len(table)))
@@ -78,13 +79,17 @@ class KernelRunner(Runner):
         at = at._replace(cos=array(at.cos), sin=array(at.sin))
         return replace(batch, positions=at, pages=array(batch.pages), states=array(batch.states))
 
-    def _prepare_state(self, state: int, chunk: Chunk) -> None:
-        for handle in chunk.plan.evict_keys:
-            self._pool.discard(True, handle)
-        if chunk.plan.restore_key is not None:
-            self._pool.copy(True, chunk.plan.restore_key, state)
-        elif chunk.start == 0:
-            self._states[:, state] = 0
+
+def prepare_state(pool: Memory, chunk: Chunk) -> None:
+    """Obeys the plan as far as the pass. A new state must not carry another's leftovers."""
+    if chunk.state is None:
+        return
+    for handle in chunk.plan.evict_keys:
+        pool.discard(True, handle)
+    if chunk.plan.restore_key is not None:
+        pool.copy(True, chunk.plan.restore_key, chunk.state)
+    elif chunk.start == 0:
+        pool.by_layer(True)[:, chunk.state] = 0
 
 
 def rope_places(chunks: Sequence[Chunk]) -> NDArray[np.int32]:
@@ -97,14 +102,3 @@ def rope_places(chunks: Sequence[Chunk]) -> NDArray[np.int32]:
     if any(each.ndim == 2 for each in places):
         places = [np.broadcast_to(each, (3, each.shape[-1])) for each in places]
     return np.concatenate(places, axis=-1)
-
-
-def _runs(first_row: int, state: int, chunk: Chunk) -> list[Run]:
-    """A capture cuts the recurrence alone, so it costs no forward pass of its own."""
-    ends: dict[int, int | None] = dict(chunk.plan.capture_points)
-    ends.setdefault(len(chunk.tokens) - chunk.num_drafts, None)
-    starts = [0, *ends]
-    return [
-        Run(slice(first_row + start, first_row + end), state, ends[end])
-        for start, end in zip(starts, ends, strict=False)
-    ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -37,6 +38,12 @@ class Chunk(NamedTuple):
     @property
     def drafts(self) -> list[int]:
         return self.tokens[len(self.tokens) - self.num_drafts :]
+
+    def segments(self) -> list[tuple[int, int, int | None]]:
+        """The tokens before the drafts, cut at each capture: (start, end, where to save)."""
+        ends: dict[int, int | None] = dict(self.plan.capture_points)
+        ends.setdefault(len(self.tokens) - self.num_drafts, None)
+        return [(start, end, ends[end]) for start, end in pairwise([0, *ends])]
 
 
 class Runner(Protocol):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from continuum.backends.local.runners.kernels import prepare_state
 from continuum.backends.local.runners.protocol import Chunk, Runner
 from continuum.backends.local.runners.transformers.forward import Cache, Forward
 from continuum.backends.local.runners.transformers.layout import Layout
@@ -51,10 +52,9 @@ class Model(NamedTuple):
         return torch.cat(rows), cache
 
 
-def _blocks(pool: HostPool, is_state: bool, size_bytes: int) -> torch.Tensor:
-    """A view of the pool as [handle][floats]."""
-    shape, strides = (pool.counts[is_state], size_bytes // 4), (pool.block_bytes[is_state], 4)
-    return torch.from_numpy(np.ndarray(shape, np.float32, pool.regions[is_state], 0, strides))
+def _blocks(pool: HostPool, is_state: bool) -> torch.Tensor:
+    """A view of the pool as [handle][floats]: it has one layer at most."""
+    return torch.from_numpy(pool.by_layer(is_state)).flatten(0, 1)
 
 
 class PooledRunner(Runner):
@@ -63,9 +63,8 @@ class PooledRunner(Runner):
     def __init__(self, model: Model, pool: HostPool) -> None:
         assert model.layout
         self._model, self._layout, self._pool = model, model.layout, pool
-        _, page_bytes, _, state_bytes = model.state_shape
-        self._pages = _blocks(pool, False, page_bytes).unflatten(1, (PAGE_TOKENS, -1))
-        self._states = _blocks(pool, True, state_bytes)
+        self._pages = _blocks(pool, False).unflatten(1, (PAGE_TOKENS, -1))
+        self._states = _blocks(pool, True)
         self._gathered = torch.empty(0)
 
     @torch.inference_mode()
@@ -74,22 +73,15 @@ class PooledRunner(Runner):
             return torch.cat([rows for chunk in chunks for rows in self._run(chunk)]).numpy()
 
     def _run(self, chunk: Chunk) -> list[torch.Tensor]:
-        for handle in chunk.plan.evict_keys:
-            self._pool.discard(True, handle)
+        prepare_state(self._pool, chunk)
         state = torch.empty(0) if chunk.state is None else self._states[chunk.state]
-        if chunk.plan.restore_key is not None:
-            state.copy_(self._states[chunk.plan.restore_key])
-        elif chunk.start == 0:
-            state.zero_()  # a window that is not full yet must not carry another's leftovers
         cache = None
         if chunk.start:
             pages = self._gather(chunk.pages[: pages_for(chunk.start)])
             cache = self._layout.read(pages, state, chunk.start)
         # Only the state after a pass can be seen, so each capture ends one.
-        ends: dict[int, int | None] = dict(chunk.plan.capture_points)
-        ends.setdefault(len(chunk.tokens), None)
-        logits, done, first_needed = [], 0, len(chunk.tokens) - chunk.num_logits
-        for end, save_to in ends.items():
+        logits, first_needed = [], len(chunk.tokens) - chunk.num_logits
+        for done, end, save_to in chunk.segments():
             new = range(chunk.start + done, chunk.start + end)
             num_logits = max(0, end - max(done, first_needed))
             rows, cache = self._model.advance(chunk.tokens[done:end], new.start, cache, num_logits)
@@ -97,7 +89,6 @@ class PooledRunner(Runner):
             if save_to is not None:
                 self._states[save_to] = state
             logits.append(rows)
-            done = end
         return logits
 
     def _gather(self, table: list[int]) -> torch.Tensor:
@@ -117,7 +108,7 @@ class PrivateRunner(Runner):
 
     def __init__(self, model: Model, pool: HostPool) -> None:
         self._model = model
-        self._ids = _blocks(pool, False, model.state_shape[1]).view(torch.int32)
+        self._ids = _blocks(pool, False).view(torch.int32)
         self._caches: dict[int, tuple[int, Cache]] = {}
         """By a sequence's first page, with how many tokens each has seen."""
 
