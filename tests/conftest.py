@@ -6,6 +6,7 @@ from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has a core; tests of threads name more
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve the other worker
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # set it to 0 to run tests/gpu on a GPU
 if not os.environ["CUDA_VISIBLE_DEVICES"]:

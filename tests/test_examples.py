@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support.commands import as_json
 from tests.support.sessions import ROOT
 
 pytestmark = pytest.mark.real
@@ -50,3 +51,20 @@ def test_the_readmes_first_program(tmp_path, monkeypatch, capsys):
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     exec(program, {})
     assert "prefix_kv: hit" in capsys.readouterr().out
+
+
+def check_demo(printed):
+    phases = printed["phases"]
+    cold, warm, similar, restarted, third = (
+        [step["tier"] for step in phase["steps"]] for phase in phases
+    )
+    assert sorted(cold) == ["backend"] + ["prefix_kv"] * 3  # whichever is ready first computes
+    assert warm == restarted == ["memo"] * 4
+    assert (similar, third) == (["prefix_kv"] * 3 + ["semantic"], ["prefix_kv"] * 3 + ["memo"])
+    assert [step["text"] for step in phases[0]["steps"]] == [
+        step["text"] for step in phases[3]["steps"]
+    ]
+
+
+def test_the_demo():
+    check_demo(as_json("demo"))

@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from tests.support.sessions import ROOT, python
+from tests.test_examples import check_demo
 
 
 def run(*command, **options):
@@ -21,14 +24,15 @@ def run(*command, **options):
 
 
 @pytest.fixture
-def source(tmp_path):
+def source(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # only what is installed may be found
     ignored = shutil.ignore_patterns(
         ".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "tests"
     )
     return shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
 
 
-def install(target, folder, **environment):
+def install(target, folder):
     """Into a new environment that borrows this one's libraries, but not its Continuum."""
     venv.create(folder, with_pip=False)
     [site] = folder.glob("lib/python*/site-packages")
@@ -40,7 +44,7 @@ def install(target, folder, **environment):
         "--prefix",
         folder,
     ]
-    run(sys.executable, "-m", "pip", "install", *options, target, env=os.environ | environment)
+    run(sys.executable, "-m", "pip", "install", *options, target)
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     return folder / "bin" / "python"
 
@@ -54,10 +58,18 @@ def test_importing_is_light_and_touches_no_disk(tmp_path, monkeypatch):
     assert (python(code).strip(), list(tmp_path.iterdir())) == ("", [])
 
 
-@pytest.mark.real
-def test_a_wheel_built_from_the_source_distribution_is_whole_and_runs_the_demo(source, tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source)
-    [wheel] = (tmp_path / "dist").glob("*.whl")
+def build_wheel(source, folder, **environment):
+    """From the source distribution."""
+    command = (sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)
+    run(*command, env=os.environ | environment)
+    [wheel] = folder.glob("*.whl")
+    return wheel
+
+
+def test_with_no_compiler_the_wheel_is_whole_runs_on_the_reference_and_says_so_once(
+    source, dense, tmp_path
+):
+    wheel = build_wheel(source, tmp_path / "dist", CC="/no/compiler")
     places = {
         "continuum": "continuum",
         "backends": "continuum/backends",
@@ -70,32 +82,11 @@ def test_a_wheel_built_from_the_source_distribution_is_whole_and_runs_the_demo(s
         if path.suffix in (".py", ".html", ".typed")
     }
     assert expected <= set(zipfile.ZipFile(wheel).namelist())
+    with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as archive:
+        shipped = {Path(name).name for name in archive.getnames()}
+    assert {path.name for path in (ROOT / "backends/local/kernels/csrc").iterdir()} <= shipped
 
     interpreter = install(wheel, tmp_path / "env")
-    assert str(tmp_path) in run(
-        interpreter, "-c", "import continuum; print(continuum.__file__)", cwd=tmp_path
-    )
-    phases = json.loads(run(interpreter, "-m", "continuum.cli", "demo", "--json", cwd=tmp_path))[
-        "phases"
-    ]
-    cold, warm, similar, restarted, third = (
-        [step["tier"] for step in phase["steps"]] for phase in phases
-    )
-    assert sorted(cold) == ["backend"] + ["prefix_kv"] * 3  # whichever is ready first computes
-    assert warm == restarted == ["memo"] * 4
-    assert (similar, third) == (["prefix_kv"] * 3 + ["semantic"], ["prefix_kv"] * 3 + ["memo"])
-    assert [step["text"] for step in phases[0]["steps"]] == [
-        step["text"] for step in phases[3]["steps"]
-    ]
-
-
-def test_with_no_compiler_it_installs_from_git_runs_on_the_reference_and_says_so_once(
-    source, dense, tmp_path
-):
-    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
-        run("git", *command, cwd=source)
-    interpreter = install(f"git+{source.as_uri()}", tmp_path / "env", CC="/no/compiler")
     code = f"""if True:
         import warnings
         from continuum import Session
@@ -107,3 +98,18 @@ def test_with_no_compiler_it_installs_from_git_runs_on_the_reference_and_says_so
         print(steps[1].prefix_hit_len, said)
     """
     assert run(interpreter, "-c", code, cwd=tmp_path) == "2 1\n"
+
+
+@pytest.mark.real
+@pytest.mark.soak
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_a_full_install_has_the_kernels_and_runs_the_demo(source, tmp_path, way):
+    if way == "git":
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+            run("git", *command, cwd=source)
+    target = f"git+{source.as_uri()}" if way == "git" else build_wheel(source, tmp_path / "dist")
+    interpreter = install(target, tmp_path / "env")
+    code = "from continuum.backends.local.kernels import _native; print(_native.__file__)"
+    assert str(tmp_path) in run(interpreter, "-c", code, cwd=tmp_path)
+    check_demo(json.loads(run(interpreter, "-m", "continuum.cli", "demo", "--json", cwd=tmp_path)))

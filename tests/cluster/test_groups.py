@@ -110,7 +110,11 @@ def test_images_run_sharded(job, seeded):
     assert same_bits(*job.generate("pp", messages, model=model, **EXACT), expected)
 
 
-@pytest.mark.parametrize("layout", ["tp", "pp"])
+@pytest.mark.parametrize(
+    ("layout", "model"),
+    [("tp", "hybrid"), ("tp", "duplicated"), ("pp", "hybrid")],
+    indirect=["model"],
+)
 def test_within_a_layout_reuse_is_exact_in_any_batch_and_from_disk(job, layout, model, tmp_path):
     options = {"model": model, "namespace": "exact", **EXACT}
     [first] = job.generate(layout, tokens(300), store=str(tmp_path / "store.db"), **options)
@@ -166,7 +170,11 @@ def test_prefill_on_one_rank_and_decode_on_pp_2(job, model):
     assert (again.step.tokens_saved, again.stats.tokens_received) == (299, 0)
 
 
-@pytest.mark.parametrize("layout", ["one to tp", "tp to pp"])
+@pytest.mark.parametrize(
+    ("layout", "model"),
+    [("one to tp", "dense"), ("one to tp", "duplicated"), ("tp to pp", "hybrid")],
+    indirect=["model"],
+)
 def test_other_pairs_of_layouts(job, layout, model):
     prompts = [tokens(100, seed) for seed in range(3)]
     for _ in range(2):
@@ -226,19 +234,33 @@ def test_a_rank_that_dies_halfway_through_a_transfer_leaves_no_trace(
     assert same_bits(later, cold(tokens(200, seed=8), hybrid, **EXACT))
 
 
-def test_the_sharded_example(dense):
+SHARDED_OUTPUT = r"backend, 0 tokens saved: .*\nprefix_kv, 87 tokens saved: .*\n"
+
+
+def test_the_sharded_example_on_one_rank(dense, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["example", *folders(dense), "1", "1"])
+    runpy.run_path(str(ROOT / "examples" / "sharded.py"), run_name="__main__")
+    assert re.fullmatch(SHARDED_OUTPUT, capsys.readouterr().out)
+
+
+@pytest.mark.soak
+def test_the_sharded_example_on_two(dense):
     example = torchrun(2, "examples/sharded.py", *folders(dense), 2, 1, stdout=subprocess.PIPE)
     try:
         printed = example.communicate(timeout=300)[0]
     finally:
         end(example)
     assert example.returncode == 0
-    assert re.fullmatch(r"backend, 0 tokens saved: .*\nprefix_kv, 87 tokens saved: .*\n", printed)
+    assert re.fullmatch(SHARDED_OUTPUT, printed)
 
 
-def test_the_prefill_command_and_its_example(hybrid, monkeypatch, capsys):
-    arguments = ("-m", "continuum.backends.parallel", hybrid, "--pp=2", "--listen=127.0.0.1:0")
-    command = torchrun(2, *arguments, stdout=subprocess.PIPE)
+@pytest.mark.parametrize("pp", [1, pytest.param(2, marks=pytest.mark.soak)])
+def test_the_prefill_command_and_its_example(hybrid, pp, monkeypatch, capsys):
+    arguments = ("-m", "continuum.backends.parallel", hybrid, f"--pp={pp}", "--listen=127.0.0.1:0")
+    if pp == 1:
+        command = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True)
+    else:
+        command = torchrun(pp, *arguments, stdout=subprocess.PIPE)
     try:
         address = command.stdout.readline().split()[-1]
         monkeypatch.setattr(sys, "argv", ["example", *folders(hybrid), address])

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -33,6 +34,14 @@ def prefiller():
 def server(prefiller, dense, hybrid):
     with prefiller.serve_prefill([dense.removeprefix("hf:"), hybrid.removeprefix("hf:")]) as server:
         yield server
+
+
+@pytest.fixture
+def skip_time(monkeypatch):
+    skipped = []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
+    monkeypatch.setattr("continuum.backends.parallel.handover.time", clock)
+    return skipped.append
 
 
 def decoder(address, memory="2GB", **settings):
@@ -127,7 +136,7 @@ def test_another_model_is_refused_before_any_work(server, prefiller, seeded):
     [("llama", "damaged"), ("qwen3_5", "damaged"), ("qwen3_5", "hangs up"), ("llama", "stalls")],
 )
 def test_a_broken_transfer_spoils_nothing_and_the_next_works(
-    server, seeded, family, fault, monkeypatch, caplog
+    server, seeded, family, fault, monkeypatch, caplog, skip_time
 ):
     model = seeded(family)
     session, stats = decoder(server.address, prefill_timeout=3 if fault == "stalls" else 60)
@@ -155,13 +164,15 @@ def test_a_broken_transfer_spoils_nothing_and_the_next_works(
     assert {"hangs up": "failed", "stalls": "Timed out"}.get(fault, fault) in caplog.text
     session.cache().audit()
 
-    time.sleep(3 if fault == "stalls" else 0)  # for so long, the other group is left alone
+    skip_time(3)  # for so long after a stall, the other group is left alone
     reply = session.generate(tokens(100, seed=2), model=model, **EXACT)
     assert same_bits(reply, cold(tokens(100, seed=2), model, **EXACT))
     assert stats.tokens_received == 99
 
 
-def test_a_silent_group_costs_one_time_out_and_a_restarted_one_is_found(prefiller, dense):
+def test_a_silent_group_costs_one_time_out_and_a_restarted_one_is_found(
+    prefiller, dense, skip_time
+):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         session, stats = decoder(address, prefill_timeout=2)
@@ -170,7 +181,7 @@ def test_a_silent_group_costs_one_time_out_and_a_restarted_one_is_found(prefille
             session.generate(tokens(40), model=dense, max_tokens=1)
         session.generate(tokens(40, seed=1), model=dense, max_tokens=1)
     assert stats.failed_handovers == 1
-    time.sleep(2)
+    skip_time(2)
     for seed in (2, 3):
         with prefiller.serve_prefill([dense.removeprefix("hf:")], address):
             session.generate(tokens(40, seed), model=dense, max_tokens=1)

@@ -146,6 +146,7 @@ def test_replicas_that_cannot_start_say_why(ray_processes, dense):
             session.generate([1], model=dense)
 
 
+@pytest.mark.soak
 def test_the_example(ray_processes, dense, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["replicas.py", dense.removeprefix("hf:")])
     runpy.run_path(str(ROOT / "examples" / "replicas.py"), run_name="__main__")

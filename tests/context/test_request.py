@@ -145,6 +145,7 @@ def test_prefixes_that_come_back_outlast_a_flood_of_those_that_do_not():
 @pytest.mark.parametrize(
     ("name", "lru", "gain"), [("conversation", 0.142, 1.15), ("synthetic", 0.318, 0.99)]
 )
+@pytest.mark.soak
 def test_eviction_beats_lru_on_real_traces(data, name, lru, gain):
     trace = read_trace(str(data / f"traces/mooncake_{name}.jsonl"))
     assert round(token_hit_rate(trace, lru_hits(trace, 6000)), 3) == lru

@@ -3,9 +3,17 @@
 from collections import Counter
 from dataclasses import replace
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from tests.support.ledger import DENSE, HYBRID, LedgerPool, admit, compute, new_cache, prefill_step
 
@@ -34,7 +42,7 @@ class CacheMachine(RuleBasedStateMachine):
     def start(self, spec, memory, max_entries):
         self.index, cache = new_cache(spec, memory, max_entries)
         self.caches = [cache, self.index.coordinator(replace(DENSE, model="other"), LedgerPool)]
-        self.live, self.prefilling, self.holds = [], set(), []
+        self.live, self.prefilling, self.leases = [], set(), []
 
     @rule(
         prompts=st.lists(prompts, min_size=1, max_size=3),
@@ -88,7 +96,7 @@ class CacheMachine(RuleBasedStateMachine):
         request, context = self.live.pop(pick % len(self.live))
         with request:
             if how == "hold" and context.histories:
-                self.holds.append(request.lease_prefix(0))
+                self.leases.append(request.lease_prefix(0))
             elif how == "mid-step" and request not in self.prefilling:
                 request.prepare_decode_step(context, 1)
             elif how == "preempt" and request not in self.prefilling:
@@ -109,8 +117,8 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(num_pages=st.integers(1, 40), forgets=st.sampled_from([False] * 4 + [True]))
     def evict(self, num_pages, forgets):
         self.caches[1].release(self.caches[1].allocate(num_pages, 0) or [])
-        if self.holds:
-            self.holds.pop().release()
+        if self.leases:
+            self.leases.pop().release()
         if forgets:
             self.index.clear(namespace="a")
 
@@ -118,7 +126,7 @@ class CacheMachine(RuleBasedStateMachine):
     def every_lease_has_an_owner(self):
         self.index.audit()
         owned = Counter(block for request, _ in self.live for block in request.leases())
-        owned.update(item.block for lease in self.holds for item in lease.items)
+        owned.update(item.block for lease in self.leases for item in lease.items)
         assert owned == Counter(
             {block: block.leases for cache in self.caches for block in cache.audit()}
         )
@@ -126,12 +134,14 @@ class CacheMachine(RuleBasedStateMachine):
     def teardown(self):
         for request, _ in self.live:
             request.abort()
-        for lease in self.holds:
+        for lease in self.leases:
             lease.release()
         self.index.clear()
         assert self.index.budget.used_bytes == 0
         assert not any(cache.pool.blocks for cache in self.caches)
 
 
-TestCacheMachine = CacheMachine.TestCase
-TestCacheMachine.settings = settings(max_examples=150, stateful_step_count=50)
+@pytest.mark.parametrize("examples", [50, pytest.param(1000, marks=pytest.mark.soak)])
+def test_any_order_of_calls_keeps_the_books(examples):
+    campaign = settings(max_examples=examples, stateful_step_count=50)
+    run_state_machine_as_test(CacheMachine, settings=campaign)

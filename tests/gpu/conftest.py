@@ -75,6 +75,7 @@ def small_hybrid(seeded):
     )
 
 
-@pytest.fixture(params=["small_dense", "small_hybrid"])
+@pytest.fixture(params=[pytest.param("small_dense", marks=pytest.mark.soak), "small_hybrid"])
 def small(request):
+    """The hybrid has a layer of each kind."""
     return request.getfixturevalue(request.param)

@@ -15,7 +15,10 @@ SOURCES = "".join(p.read_text() for p in (ROOT / "backends/local/kernels/triton"
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
 
 
-@pytest.mark.parametrize(("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma")])
+@pytest.mark.parametrize(
+    ("capability", "instruction"),
+    [pytest.param(80, "mma.sync", marks=pytest.mark.soak), (90, "wgmma")],
+)
 def test_every_kernel_compiles_and_fits_the_gpu(capability, instruction, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.ahead_of_time", str(capability)]

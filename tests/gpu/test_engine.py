@@ -49,7 +49,7 @@ def on_gpu(gpu):
     return OnGpu()
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
+@pytest.mark.parametrize("family", [pytest.param("qwen2", marks=pytest.mark.soak), "qwen3_5"])
 def test_the_interpreter_matches_transformers_in_prefill_and_decode(host, seeded, family):
     model, session = seeded(family), local_session("8MB", device="cpu", kernels="triton")
     prompt, lengths = tokens(19), [1, 14]
@@ -116,11 +116,11 @@ def test_decoding_into_a_new_window_gives_the_bits_of_a_prefill(on_gpu, small_de
     assert cold.logprobs[0] == reply.logprobs[-1] and cold.step.compute_steps == 3
 
 
-def test_graphs_outlive_the_engine_and_serve_other_tokens_pages_and_states(on_gpu, small):
+def test_graphs_outlive_the_engine_and_serve_other_tokens_pages_and_states(on_gpu, small_hybrid):
     session, prompts = on_gpu.session(), [tokens(size, seed=size) for size in (5, 7, 6)]
-    replies = [session.generate(prompt, model=small, **SHORT) for prompt in prompts]
+    replies = [session.generate(prompt, model=small_hybrid, **SHORT) for prompt in prompts]
     assert on_gpu.counts(session) == {"launched": 2, "captured": 2, "replayed": 4}
-    assert same_bits(replies[-1], on_gpu.cold(prompts[-1], small, **SHORT))
+    assert same_bits(replies[-1], on_gpu.cold(prompts[-1], small_hybrid, **SHORT))
 
 
 def test_the_least_recently_used_graph_makes_way(on_gpu, small_dense, monkeypatch):
@@ -153,9 +153,9 @@ def test_three_at_once_give_the_bits_of_each_alone(on_gpu, small_hybrid, monkeyp
 
     post, posted, all_have_come = Engine.post, [], threading.Event()
 
-    def count(engine, news):
-        post(engine, news)
-        posted.append(news)
+    def count(engine, item):
+        post(engine, item)
+        posted.append(item)
         if len(posted) == 3:
             all_have_come.set()
 

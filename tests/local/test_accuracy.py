@@ -58,8 +58,14 @@ def as_array(reply):
     return np.array([[top[token] for token in range(len(top))] for top in reply.logprobs])
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
-@pytest.mark.parametrize("name", CHECKPOINTS)
+# Families differ above the kernels, so a few of them reach all of the reference's.
+ON_REFERENCE = ["llama, biases, bf16", "qwen3, fp16", "qwen3.5 with experts"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [*((name, "cpu") for name in CHECKPOINTS), *((name, "reference") for name in ON_REFERENCE)],
+)
 def test_a_seeded_model_matches_transformers_at_every_position(seeded, name, kernels):
     family, changes = CHECKPOINTS[name]
     model, session = seeded(family, **changes), local_session(kernels=kernels)
@@ -103,7 +109,7 @@ def test_the_seeded_hybrid_remembers_enough_for_a_lost_state_to_show(hybrid, mon
 @pytest.mark.real
 def test_smollm2_matches_transformers_at_every_position():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL.removeprefix("hf:"))
-    messages = user("Name three rivers of Europe, and the seas that they reach.")
+    messages = [{"role": "system", "content": "Be brief."}, *user("Name three rivers.")]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     session, options = local_session(), {"model": SMOL, "logprobs": 49152}
 
@@ -111,7 +117,7 @@ def test_smollm2_matches_transformers_at_every_position():
         as_array(session.generate(prompt[:n], max_tokens=1, **options))[0]
         for n in range(1, len(prompt))
     ]
-    reply = session.chat(messages, max_tokens=16, **options)
+    reply = session.chat(messages, max_tokens=8, **options)
 
     assert (reply.step.total_tokens, reply.step.prefix_hit_len) == (len(prompt), len(prompt) - 1)
     assert reply.text == tokenizer.decode(reply.tokens, skip_special_tokens=True)

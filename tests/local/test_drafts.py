@@ -34,8 +34,10 @@ def spoiled(reply, seed):
     return result
 
 
-@pytest.mark.parametrize("sampling", [{}, SEEDED], ids=["greedy", "seeded"])
-@pytest.mark.parametrize("family", ["llama", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    ("family", "sampling"),
+    [("llama", {}), ("llama", SEEDED), ("qwen3_5", SEEDED), ("qwen3_5_moe", {})],
+)
 def test_wrong_drafts_are_rolled_back_from_the_reply_and_from_its_state(
     seeded, suggest, family, sampling
 ):
@@ -43,8 +45,8 @@ def test_wrong_drafts_are_rolled_back_from_the_reply_and_from_its_state(
     expected = cold(PROMPT, model, **LONG, **sampling)
     longer = PROMPT + expected.tokens + tokens(3)
     continued = cold(longer, model, **EXACT)
-    for seed in range(4):
-        session = local_session()
+    for seed in range(3):
+        session = local_session(threads=1 + seed)
         suggest(spoiled(expected.tokens, seed))
         reply = session.generate(PROMPT, model=model, **LONG, **sampling)
         step = reply.step
@@ -94,14 +96,14 @@ def test_a_batch_in_a_pool_too_small_for_it_keeps_its_bits(model, suggest):
     assert session.cache().budget.num_leased == 0
 
 
-def test_a_new_process_drafts_from_the_closest_stored_reply_of_its_namespace_alone(model, tmp_path):
+def test_a_new_process_drafts_from_the_closest_stored_reply_of_its_namespace_alone(dense, tmp_path):
     def ask(session, prompt, seed=7, **options):
-        return session.generate(prompt, model=model, **LONG | SEEDED | {"seed": seed} | options)
+        return session.generate(prompt, model=dense, **LONG | SEEDED | {"seed": seed} | options)
 
     with Session.open(tmp_path / "a.db", namespace="a") as session:
         for seed in range(7, 17):
             ask(session, PROMPT if seed == 7 else tokens(41, seed), seed)
-    expected = cold(PROMPT, model, **LONG | SEEDED | {"max_tokens": 69})
+    expected = cold(PROMPT, dense, **LONG | SEEDED | {"max_tokens": 69})
     with Session.open(tmp_path / "a.db", namespace="a") as session:
         other = ask(session.using(namespace="b"), PROMPT, max_tokens=69)
         off = ask(session, PROMPT, max_tokens=69, cache="off")

@@ -1,12 +1,12 @@
 """Warm equals cold, bit for bit, and reuses exactly what it should."""
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from continuum import KVCacheIndex, LayerKVCacheIndex, ReusePolicy, Session
+from continuum import KVCacheIndex, LayerKVCacheIndex, Reply, ReusePolicy, Session
+from tests.local.test_transformers import is_close
 from tests.support.models import SMOL
 from tests.support.sessions import EXACT, cold, local_session, python, same_bits, tokens, user
 
@@ -73,20 +73,25 @@ def test_pages_without_a_checkpoint_save_nothing_until_they_are_seen_twice(hybri
     assert all(reply.step.gdn_hit for reply in replies[2:])
 
 
-def test_a_new_process_resumes_from_disk(model, tmp_path):
+def test_a_new_process_resumes_from_disk_on_either_runner(dense, hybrid, seeded, tmp_path):
+    models = [dense, hybrid, seeded("mistral"), seeded("mamba")]
     with Session.open(tmp_path / "a.db") as session:
-        session.generate(tokens(70), model=model, max_tokens=1)
+        for model in models:
+            session.generate(tokens(70), model=model, max_tokens=1)
     code = """
-        import json, sys
+        import sys
         from continuum import Session
         from tests.support.sessions import EXACT, tokens
         with Session.open(sys.argv[1]) as session:
-            reply = session.generate(tokens(90), model=sys.argv[2], **EXACT)
-        print(json.dumps([reply.step.prefix_hit_len, reply.logprobs]))
+            for model in sys.argv[2:]:
+                reply = session.generate(tokens(90), model=model, **EXACT)
+                print(reply.step.prefix_hit_len, reply.to_json().hex())
     """
-    reused, logprobs = json.loads(python(code, tmp_path / "a.db", model))
-    assert logprobs == json.loads(json.dumps(cold(tokens(90), model, **EXACT).logprobs))
-    assert reused == 70
+    lines = python(code, tmp_path / "a.db", *models).splitlines()
+    for model, line, agree in zip(models, lines, [same_bits] * 2 + [is_close] * 2, strict=True):
+        reused, reply = line.split()
+        assert agree(Reply.from_json(bytes.fromhex(reply)), cold(tokens(90), model, **EXACT))
+        assert reused == "70"
 
 
 def test_state_pushed_out_of_memory_comes_back_twice(model):
@@ -115,7 +120,7 @@ def at_once(session, model, prompts, **options):
 
 @pytest.mark.parametrize("sampling", [{}, SEEDED])
 def test_eight_at_once_give_the_bits_of_each_alone_and_share_one_prefill(model, sampling):
-    session, options = local_session(), {**EXACT, "max_tokens": 20, **sampling}
+    session, options = local_session(threads=2), {**EXACT, "max_tokens": 20, **sampling}
     session.generate(tokens(100), model=model, max_tokens=1)
     prompts = [[*tokens(100), 256, n, *tokens(7 * n, n)] for n in range(8)]
     replies = at_once(session, model, prompts, **options)

@@ -16,6 +16,18 @@ EXAMPLE = ROOT / "examples" / "extract_records.py"
 
 
 @pytest.mark.real
+def test_it_reads_a_folder_and_keeps_no_state_on_disk(tmp_path, monkeypatch, capsys):
+    (tmp_path / "a.txt").write_text("The Heron came in with 155 tonnes of grain.")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [EXAMPLE.name, "."])
+    for tier in ("backend", "memo"):
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+        assert re.match(rf"{tier} +Arrival\(.*tonnes=155", capsys.readouterr().out)
+    assert not list(tmp_path.rglob("*.seg"))
+
+
+@pytest.mark.real
+@pytest.mark.soak
 def test_it_resumes_after_a_kill_and_keeps_no_state_on_disk(tmp_path, monkeypatch, capsys):
     def num_stored():
         with closing(sqlite3.connect(tmp_path / "records.db")) as db:

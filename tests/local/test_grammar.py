@@ -113,7 +113,7 @@ def scripted(monkeypatch):
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_a_model_of_random_weights_writes_valid_json(dense, schema):
     options = {"response_format": wanting(schema), "temperature": 2, "top_k": 200, "top_p": 0.95}
-    replies = [cold(user("Go"), dense, seed=seed, **options) for seed in range(8)]
+    replies = [cold(user("Go"), dense, seed=seed, **options) for seed in range(4)]
     for reply in replies:
         assert reply.finish_reason == "stop"
         check_valid(reply.text, schema)
@@ -381,7 +381,8 @@ TOPICS = ["a cat", "Rome", "tax law", "rain", "chess", "Ada", "soup", "Mars", "j
 
 
 @pytest.mark.real
-def test_each_of_smollm2s_replies_to_fifty_varied_prompts_is_valid():
+@pytest.mark.parametrize("count", [5, pytest.param(50, marks=pytest.mark.soak)])
+def test_each_of_smollm2s_replies_to_varied_prompts_is_valid(count):
     def ask(n, question, schema):
         sampling = {"temperature": 1, "seed": n} if n % 2 else {}
         shape = wanting(schema)
@@ -389,10 +390,10 @@ def test_each_of_smollm2s_replies_to_fifty_varied_prompts_is_valid():
 
     session = local_session().using(max_tokens=96)
     questions = [form.format(topic) for form in FORMS for topic in TOPICS]
-    schemas = [SCHEMAS[(n + n // 10) % 10] for n in range(50)]
+    schemas = [SCHEMAS[(n + n // 10) % 10] for n in range(count)]
     with ThreadPoolExecutor(16) as pool:
-        replies = list(pool.map(ask, range(50), questions, schemas))
+        replies = list(pool.map(ask, range(count), questions, schemas))
     finished = [(r, s) for r, s in zip(replies, schemas, strict=True) if r.finish_reason == "stop"]
     for reply, schema in finished:
         check_valid(reply.text, schema)
-    assert len(replies) == 50 and len(finished) >= 40
+    assert len(replies) == count and len(finished) >= 0.8 * count

@@ -188,7 +188,7 @@ SOURCES, HERE = ROOT / "backends/local/kernels/csrc", ROOT / "tests/local"
 def checksums(folder, compiler, *inputs, runner=()):
     shared = [HERE / "checksums.c", SOURCES / "pack.c", SOURCES / "threads.c"]
     options = [
-        "-O1",
+        "-Og",
         "-ffp-contract=off",
         f"-I{SOURCES}",
         "-o",

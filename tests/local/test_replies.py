@@ -60,11 +60,13 @@ def pieces_of(text, cuts):
 cuts = st.lists(st.integers(0, 500), max_size=30)
 
 
+BYTES = byte_tokenizer().backend_tokenizer
+
+
 @given(st.text(max_size=30))
 def test_text_comes_in_whole_characters(text):
-    tokenizer = byte_tokenizer().backend_tokenizer
-    detokenizer, text = Detokenizer(tokenizer, ()), text.replace("\ufffd", "")
-    pieces = [detokenizer.push(token) for token in tokenizer.encode(text).ids]
+    detokenizer, text = Detokenizer(BYTES, ()), text.replace("\ufffd", "")
+    pieces = [detokenizer.push(token) for token in BYTES.encode(text).ids]
     assert list(filter(None, pieces)) == list(text)
 
 

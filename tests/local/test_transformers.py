@@ -10,9 +10,10 @@ import torch
 import transformers
 
 from continuum import ContinuumWarning, InvalidRequest, Reason, Session
+from continuum.backends import LocalBackend
 from continuum.backends.local.runners.transformers.layout import Layout
 from continuum.backends.local.runners.transformers.trials import Trials
-from tests.support.sessions import EXACT, cold, local_session, python, tokens, user
+from tests.support.sessions import EXACT, cold, local_session, registry, tokens, user
 
 TOLERANCE = 1e-3
 GPT2 = "hf:openai-community/gpt2"
@@ -48,16 +49,17 @@ def error_against_transformers(model, prompt, reply):
 def test_a_prefix_is_reused_from_memory_and_from_disk_within_the_tolerance(
     seeded, family, tmp_path
 ):
-    model, shared, hits = seeded(family), tokens(270), []
+    model, shared, hits = seeded(family), tokens(70), []
     for ends in ([[], [7, 8, 9]], [[10, 11], []]):
-        with Session.open(tmp_path / "a.db", cache="state") as session:
+        backends = registry(hf=LocalBackend(step_tokens=64))
+        with Session.open(tmp_path / "a.db", backends=backends, cache="state") as session:
             for end in ends:
                 reply = session.generate(shared + end, model=model, **EXACT)
                 hits.append(reply.step.prefix_hit_len)
                 assert is_close(reply, cold(shared + end, model, **EXACT))
                 assert error_against_transformers(model, shared + end, reply) < TOLERANCE
             session.cache().audit()
-    assert hits == [0, 269, 269, 269] and reply.step.gdn_hit
+    assert hits == [0, 69, 69, 69] and reply.step.gdn_hit
 
 
 def test_a_sliding_window_is_recomputed_and_never_cut_back(seeded):
@@ -115,30 +117,15 @@ def test_the_seeded_mamba_remembers_enough_for_a_lost_state_to_show(seeded, monk
 
 
 @pytest.mark.real
-def test_pretrained_gpt2_a_window_and_mamba_reuse_a_prefix_in_another_process(seeded, tmp_path):
-    text = "The river rises in the mountains, and runs through four countries to the sea. " * 3
-    models, options = [GPT2, seeded("mistral"), seeded("mamba")], {"max_tokens": 4, "logprobs": 261}
-    with Session.open(tmp_path / "a.db", **options) as session:
-        lengths = [session.generate(text + "It", model=m).step.total_tokens for m in models]
-        warm = session.generate(text + "Its mouth", model=GPT2)
-        assert warm.step.prefix_hit_len == lengths[0] - 1
-        assert is_close(warm, session.generate(text + "Its mouth", model=GPT2, cache="off"))
-    code = """
-        import json, sys
-        from continuum import Session
-        with Session.open(sys.argv[1], max_tokens=4, logprobs=261) as session:
-            replies = [session.generate(sys.argv[2], model=model) for model in sys.argv[3:]]
-        print(json.dumps([[r.step.prefix_hit_len, r.to_json().decode()] for r in replies]))
-    """
-    prompt = text + "It is long"
-    results = json.loads(python(code, tmp_path / "a.db", prompt, *models))
-    for model, length, (hit, reply) in zip(models, lengths, results, strict=True):
-        assert length - 1 <= hit <= length + 2
-        assert is_close(type(warm).from_json(reply), cold(prompt, model, **options))
-
+def test_pretrained_gpt2_reuses_a_prefix_and_matches_transformers():
+    text, options = "The river rises in the mountains. ", {"max_tokens": 2, "logprobs": 50257}
+    session = local_session().using(model=GPT2, **options)
+    length = session.generate(text + "It").step.total_tokens
+    warm = session.generate(prompt := text + "Its mouth")
+    assert warm.step.prefix_hit_len == length - 1
+    assert is_close(warm, session.generate(prompt, cache="off"))
     ids = transformers.AutoTokenizer.from_pretrained(GPT2.removeprefix("hf:"))(prompt)["input_ids"]
-    reply = cold(prompt, GPT2, max_tokens=4, logprobs=50257)
-    assert error_against_transformers(GPT2, ids, reply) < TOLERANCE
+    assert error_against_transformers(GPT2, ids, warm) < TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The default embedder and verifier, through a session."""
 
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from tests.support.sessions import ROOT, python
 
 pytestmark = pytest.mark.real
 
+EXAMPLE = ROOT / "examples" / "semantic_faq.py"
 MANUAL = " ".join(f"Rule {number} applies to all staff." for number in range(130))
 
 
@@ -57,9 +60,10 @@ def test_a_verifier_that_cannot_load_is_a_miss(session, tmp_path):
     assert miss.reason is Reason.UNAVAILABLE and "cannot load" in miss.detail
 
 
-def test_the_caps_hold_on_our_own_pairs():
+@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.soak)])
+def test_the_caps_hold_on_our_own_pairs(stride):
     """They are model-written and model-labelled."""
-    pairs = read_pairs(str(Path(__file__).with_name("pairs.jsonl")))
+    pairs = read_pairs(str(Path(__file__).with_name("pairs.jsonl")))[::stride]
     recall, false_hits, _, plain = measure_pairs(pairs)
     assert recall >= 0.7 and false_hits <= 0.02 < plain
 
@@ -68,6 +72,7 @@ def test_the_caps_hold_on_our_own_pairs():
     ("name", "count", "min_recall", "cap"),
     [("traps", 168, 0.7, 0.02), ("paws", 150, 0.5, 0.03), ("svamp", 50, 0, 0.01)],
 )
+@pytest.mark.soak
 def test_the_caps_hold_on_the_optional_data(data, name, count, min_recall, cap):
     """The first `count` pairs, for time; the benchmark takes them all."""
     pairs = read_pairs(str(data / "semantic" / f"{name}.jsonl"))[:count]
@@ -75,14 +80,22 @@ def test_the_caps_hold_on_the_optional_data(data, name, count, min_recall, cap):
     assert (recall or 0) >= min_recall and false_hits <= cap < plain
 
 
-def test_the_example_serves_only_its_rewordings_and_loads_in_silence():
+def test_the_example_serves_only_its_rewordings(dense, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [EXAMPLE.name, "--model", dense])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    tiers = [line for line in capsys.readouterr().out.splitlines() if line.startswith("[")]
+    assert [n for n, line in enumerate(tiers) if line.startswith("[semantic]")] == [1, 4]
+
+
+@pytest.mark.soak
+def test_a_new_process_runs_the_example_and_loads_its_models_in_silence():
     code = """
         import os, runpy, sys
         os.environ.pop("HF_HUB_DISABLE_PROGRESS_BARS")
         os.dup2(1, 2)
         runpy.run_path(sys.argv.pop(), run_name="__main__")
     """
-    lines = python(code, ROOT / "examples" / "semantic_faq.py").splitlines()
+    lines = python(code, EXAMPLE).splitlines()
     assert len(lines) == 3 * 7
     assert [n for n, line in enumerate(lines[::3]) if line.startswith("[semantic]")] == [1, 4]
     assert (lines[5], lines[14]) == (lines[2], lines[11])

@@ -49,9 +49,7 @@ def test_every_way_of_saving_gives_the_same_pairs(saved, content):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize(("question", "num_before"), [("What is €5?", 0), ("Ÿ", 0), ("é", 40_000)])
-def test_a_lone_sign_beyond_ascii_is_read_rightly(
-    saved, encoding, question, num_before
-):
+def test_a_lone_sign_beyond_ascii_is_read_rightly(saved, encoding, question, num_before):
     content = "a,b,same\n" + "x,y,1\n" * num_before + f"{question},y,1\n"
     assert read_pairs(saved(content.encode(encoding)))[-1].a == question
 

@@ -61,6 +61,7 @@ def noisy_run(max_error, start, stop):
     return len(served(replies)) / len(replies), np.mean(wrong)
 
 
+@pytest.mark.soak
 def test_an_inconsistent_backend_keeps_the_budget_on_average():
     """One run alone may not: its estimate rests on a few dozen checks."""
     runs = [noisy_run(0.01, start, start + 2000) for start in (0, 2000)]
@@ -69,8 +70,9 @@ def test_an_inconsistent_backend_keeps_the_budget_on_average():
 
 
 def test_a_larger_budget_serves_most_of_what_a_small_one_cannot():
-    share, wrong = noisy_run(0.2, 0, 500)
+    share, wrong = noisy_run(0.2, 0, 400)
     assert share > 0.6 and wrong <= 0.2
+    assert noisy_run(0.01, 0, 400)[0] < share / 2
 
 
 @pytest.mark.parametrize("calls_a_tool", [False, True])
@@ -100,6 +102,7 @@ def test_the_calibration_outlives_a_restart_and_belongs_to_its_scope(path):
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", ["banking77", "clinc150"])
+@pytest.mark.soak
 def test_a_quarter_of_a_real_stream_is_served_within_the_budget(data, name):
     lines = (data / "semantic" / f"{name}.jsonl").read_bytes().splitlines()
     rows = [json.loads(line) for line in lines]
