@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from continuum.concurrency import ForkSafe
 from continuum.errors import BackendError, InvalidRequest
+from continuum.extras import require
 from continuum.keys import digest
 from continuum.sizes import check_count
 from continuum.tiers.semantic.embeddings import (
@@ -46,6 +47,7 @@ class OpenAIEmbeddings(ForkSafe, EmbeddingProvider):
         timeout: float = 10,
         version: str = "",
     ) -> None:
+        require("OpenAIEmbeddings", "openai")
         super().__init__()
         self._reads_environment = base_url is None
         url = os.environ.get("OPENAI_BASE_URL") or OPENAI_URL if base_url is None else base_url

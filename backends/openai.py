@@ -12,6 +12,7 @@ import orjson
 from continuum.backends.remote import RemoteBackend
 from continuum.calls import Request, has_seed
 from continuum.errors import BackendError
+from continuum.extras import require
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
 from continuum.wire.api import Api, Json
@@ -72,6 +73,7 @@ class OpenAIBackend(RemoteBackend):
         return self._events(api, body, prefixes, context.cancellation)
 
     def _connect(self) -> Any:
+        require("the openai backend", "openai")
         import openai
 
         key = self._api_key or (os.environ.get("OPENAI_API_KEY") if self._reads_environment else "")
@@ -86,16 +88,19 @@ class OpenAIBackend(RemoteBackend):
         )
 
     def _post(self, client: Any, api: Api, body: Json) -> httpx2.Response:
-        import httpx2
+        from openai import Stream
 
         # Not `create`: every field is to go as it is, also those that the SDK has not heard of.
-        response: httpx2.Response = client.post(
+        # A `Stream` holds the response unread, whether the SDK is built on httpx or on httpx2.
+        stream = client.post(
             api.route,
             body=body,
-            cast_to=httpx2.Response,
+            cast_to=object,
             stream=True,
+            stream_cls=Stream[object],
             options={"security": {"bearer_auth": True}},
         )
+        response: httpx2.Response = stream.response
         return response
 
 

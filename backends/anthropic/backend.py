@@ -12,6 +12,7 @@ from continuum.backends.anthropic.translate import translate
 from continuum.backends.remote import RemoteBackend
 from continuum.calls import Request
 from continuum.errors import BackendError, InvalidRequest
+from continuum.extras import require
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
 from continuum.wire.api import Api, Json
@@ -60,16 +61,20 @@ class AnthropicBackend(RemoteBackend):
         return self._events(MESSAGES, body | {"stream": True}, prefixes, context.cancellation)
 
     def _connect(self) -> Any:
+        require("the anthropic backend", "anthropic")
         import anthropic
 
+        key = self._api_key or (None if self._reads_environment else "no-key-was-given")
         client = anthropic.Anthropic(
             base_url=self._base_url,
-            api_key=self._api_key or (None if self._reads_environment else "no-key-was-given"),
+            api_key=key,
             timeout=self.timeout,
             max_retries=self.max_retries,
             default_headers=self._headers,
         )
-        if not (client.api_key or client.auth_token or client.credentials):
+        if key:
+            client.auth_token = None  # older SDKs would send the environment's beside it
+        if not (client.api_key or client.auth_token or getattr(client, "credentials", None)):
             raise BackendError("Anthropic needs an API key: set ANTHROPIC_API_KEY, or pass api_key")
         return client
 

@@ -12,6 +12,7 @@ from continuum.concurrency import ForkSafe
 from continuum.context import PAGE_TOKENS, StateSpec
 from continuum.context.gdn import resolve_gdn_settings
 from continuum.errors import InvalidRequest
+from continuum.extras import require
 from continuum.keys import pack_tokens, unpack_tokens
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Backend, Context, Events, Facts, Probe
@@ -42,6 +43,7 @@ class LocalBackend(Backend):
         step_tokens: int | None = None,
         trust_remote_code: bool = False,
     ) -> None:
+        require("a local model", "local", "torch", "transformers", "safetensors")
         if draft not in ("auto", None):
             raise InvalidRequest(f"draft must be 'auto' or None, not {draft!r:.80}")
         if step_tokens is not None and check_count(step_tokens, "step_tokens") % PAGE_TOKENS:

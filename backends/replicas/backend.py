@@ -15,6 +15,7 @@ from continuum.backends.standalone import portable_name
 from continuum.calls import Delta, Request, has_seed
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, InvalidRequest
+from continuum.extras import require
 from continuum.protocols import Backend, Context, Events, Facts
 from continuum.sizes import check_count, parse_size
 
@@ -115,12 +116,9 @@ class ReplicaBackend(Backend):
             if self._is_closed:
                 raise BackendError("the replicas have been closed")
             if self._fleet is None:
-                try:
-                    from continuum.backends.replicas.fleet import Fleet
-                except ImportError as error:
-                    raise BackendError(
-                        f"replicas need the `ray` extra of continuum-runtime: {error}"
-                    ) from error
+                require("a fleet of replicas", "ray")
+                from continuum.backends.replicas.fleet import Fleet
+
                 self._fleet = Fleet(self._size, *self._plan)
             return self._fleet
 

@@ -16,6 +16,7 @@ from rich.text import Text
 from continuum import BackendError, BackendRegistry, Session
 from continuum.cli import support_agent
 from continuum.cli.console import JsonFlag, err, print_json, print_table, say
+from continuum.extras import require
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 _PHASES = {
@@ -46,6 +47,7 @@ def demo(
     in_child: Annotated[bool, typer.Option("--in-child", hidden=True)] = False,
 ) -> None:
     """Watch a small support agent reuse its work, also in a second process."""
+    require("the demo", "local,semantic", "torch", "sentence_transformers", "faiss")
     names = [name for name in _PHASES if name.startswith("new_process") == in_child]
     with ExitStack() as stack:
         store = store or f"{stack.enter_context(tempfile.TemporaryDirectory())}/demo.db"

@@ -21,6 +21,7 @@ from continuum.cli.console import (
     progress,
     say,
 )
+from continuum.extras import require
 from continuum.reporting.logs import read_requests
 from continuum.sizes import format_size, parse_size
 
@@ -144,6 +145,7 @@ def analyze(
 ) -> None:
     """Show what a log could reuse and what breaks its prefixes. Only the tokenizer is needed."""
     requests, budgets = read_requests(log), [parse_size(size, "--memory") for size in memory or ()]
+    require("analyze", "local", "transformers", "torch")
     from continuum.reporting import analysis
 
     with progress() as bar:

@@ -87,4 +87,4 @@ def test_a_stored_reply_needs_neither_ray_nor_torch(dense, tmp_path):
                 print(error)
     """
     printed = python(code, tmp_path / "store.db", dense)
-    assert printed.startswith("memo False\nreplicas need the `ray` extra")
+    assert printed.startswith("memo False\na fleet of replicas needs ray: pip install")

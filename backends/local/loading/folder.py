@@ -10,8 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
-from safetensors import SafetensorError, safe_open
-
 from continuum.backends.local.loading.source import ModelSource
 from continuum.errors import InvalidRequest, describe
 
@@ -141,6 +139,8 @@ def find_folder(
 
 
 def _open(path: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
     try:
         return safe_open(path, framework="pt")
     except (OSError, SafetensorError) as error:

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from continuum.errors import BackendError, InvalidRequest
+from continuum.extras import require
 from continuum.keys import digest
 from continuum.tiers.semantic.models import shared_model
 
@@ -32,6 +33,7 @@ class EmbeddingProvider(ABC):
 
 def unit_vectors(values: Any, count: int) -> Vectors:
     """What an embedder returned for `count` texts, checked and scaled to length 1."""
+    require("an embedder", "semantic", "numpy")
     import numpy as np
 
     vectors = np.asarray(values, dtype=np.float32)
@@ -49,6 +51,7 @@ def unit_vectors(values: Any, count: int) -> Vectors:
 
 def pooled(pieces: Sequence[Sequence[str]], encode: Callable[[list[str]], Any]) -> Vectors:
     """For each text, the mean of the vectors of its pieces, weighted by their lengths."""
+    require("an embedder", "semantic", "numpy")
     import numpy as np
 
     flat = [piece for group in pieces for piece in group]
@@ -66,11 +69,11 @@ class SentenceTransformerEmbeddings(EmbeddingProvider):
     @functools.cached_property
     def identity(self) -> str:  # type: ignore[override]
         """By the weights, so that a model updated under the same name is another embedder."""
-        import torch
-        from xxhash import xxh3_64
-
-        state = xxh3_64()
         with shared_model("SentenceTransformer", self._name, self._device).using() as model:
+            import torch
+            from xxhash import xxh3_64
+
+            state = xxh3_64()
             state.update(" ".join(type(module).__name__ for module in model).encode())
             for weight in model.parameters():
                 state.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())

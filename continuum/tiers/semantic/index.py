@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from continuum.calls import Reason
 from continuum.concurrency import ForkSafe
 from continuum.errors import InvalidRequest, describe
+from continuum.extras import require
 from continuum.keys import digest
 from continuum.metrics.totals import CacheTierStats
 from continuum.scope import Scope
@@ -80,6 +81,7 @@ class SemanticCacheIndex(ForkSafe):
         memory: int | str = "256MB",
         store: Store | None = None,
     ) -> None:
+        require("the semantic tier", "semantic", "faiss", "numpy")
         from continuum.store.questions import QuestionRows
         from continuum.store.store import Store
         from continuum.tiers.semantic.consensus import Calibrations

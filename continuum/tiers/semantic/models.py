@@ -10,6 +10,7 @@ from typing import Any
 
 from continuum.concurrency import ForkSafe
 from continuum.errors import BackendError, describe
+from continuum.extras import require
 
 RETRY_SECONDS = 60.0
 """A model that would not load is not tried again sooner, since a try may wait for the network."""
@@ -18,6 +19,7 @@ RETRY_SECONDS = 60.0
 class SharedModel(ForkSafe):
     def __init__(self, kind: str, name: str, device: str | None) -> None:
         """`kind` is the name of a class in sentence-transformers."""
+        require(f"the model {name!r}", "semantic", "sentence_transformers")
         super().__init__(lock_rank=2)
         self._kind, self._name, self._device = kind, name, device
         self._model: Any = None
