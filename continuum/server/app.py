@@ -59,7 +59,7 @@ def create_app(session: Session, settings: Settings) -> Starlette:
         if proxy:
             await proxy.client.aclose()
 
-    paths = [path for api in APIS if api.is_served for path in (api.route, *api.other_routes)]
+    paths = [path for api in APIS for path in (api.route, *api.other_routes)]
     routes = [
         *(Route(f"/v1{path}", completions, methods=["POST"]) for path in paths),
         Route("/v1/models", models),

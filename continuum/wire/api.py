@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -17,6 +18,9 @@ Json = dict[str, Any]
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 """What reading JSON of an unexpected shape raises."""
+
+EVENTS = "<events>"
+"""The field of a stored response that holds its stream's events, where those must be kept."""
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -103,14 +107,20 @@ class Api(ABC):
     assembler: Callable[[], Assembler]
     last_event: object = None
     """One on which clients hang up."""
-    is_wrapped = is_served = True
+    field_pattern = "[^/]+"
+    """What a field of the route may be."""
+    sampling_fields: tuple[str, ...] = ()
+    """The objects that may hold `temperature` and `seed`, if not just the body, which is ""."""
+    unkeyed: frozenset[str] = frozenset()
+    """Its own fields, headers and query fields that cannot change a reply."""
 
     def match(self, path: str) -> re.Match[str] | None:
-        for route in (self.route, *self.other_routes):
-            pattern = re.sub(r"\\{(\w+)\\}", r"(?P<\1>[^/]+)", re.escape(route))
-            if found := re.search(f"{pattern}$", path):
-                return found
-        return None
+        return next((found for route in self._patterns if (found := route.search(path))), None)
+
+    @cached_property
+    def _patterns(self) -> list[re.Pattern[str]]:
+        field, routes = rf"(?P<\1>{self.field_pattern})", (self.route, *self.other_routes)
+        return [re.compile(re.sub(r"\\{(\w+)\\}", field, re.escape(r)) + "$") for r in routes]
 
     # Requests
 
@@ -123,12 +133,20 @@ class Api(ABC):
         content, model = options.pop(self.prompt_field), options.pop("model", "")
         options.pop("stream", None)
         options.pop("stream_options", None)
+        for name in self.unkeyed:
+            options.pop(name, None)
         query = parse_qs(parts.query, keep_blank_values=True)
         options["<http>"] = {
             "route": self.route,
-            "headers": keyed_fields(headers),
-            "query": keyed_fields((name, values[-1]) for name, values in query.items()),
+            "headers": keyed_fields(h for h in headers if h[0].lower() not in self.unkeyed),
+            "query": keyed_fields((n, v[-1]) for n, v in query.items() if n not in self.unkeyed),
         }
+        if self.sampling_fields:
+            holders = [body.get(field) or {} if field else body for field in self.sampling_fields]
+            for name in ("temperature", "seed"):
+                if name in options:
+                    options["<http>"][name] = options[name]
+                options[name] = next((h[name] for h in holders if h.get(name) is not None), None)
         if not isinstance(content, str | list) or not isinstance(model, str):
             raise TypeError("the prompt or the model has another shape")
         if self.kind == "messages" and isinstance(content, str):
@@ -177,6 +195,14 @@ class Api(ABC):
     @abstractmethod
     def read_reply(self, response: Json) -> Reply:
         """With the response as its `raw`. Raises one of `MALFORMED` if it is no finished answer."""
+
+    def is_finished(self, response: Json) -> bool:
+        """Of one that `read_reply` took: whether its reason to end is known to be no failure."""
+        return True
+
+    def hit_headers(self, reply: Reply) -> dict[str, str]:
+        """Those of the provider's that its clients read."""
+        return {}
 
     def render_reply(self, response: Json) -> bytes:
         return orjson.dumps(response)

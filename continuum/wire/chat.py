@@ -19,6 +19,12 @@ DONE = "[DONE]"
 _JOINED = ("text", "logprobs")
 """Of a choice's own fields, those that come piece by piece."""
 _FAILURES = ("error", "abort")
+FINISHED = frozenset(
+    {"stop", "length", "tool_calls", "function_call", "content_filter", "model_length"}
+    | {"eos", "eos_token", "end_turn", "endoftext", "stop_sequence", "max_tokens", "tool_use"}
+    | {"complete", "finish", "stop_criteria_met", "tool_call"}
+)
+"""The reasons, in lower case, that OpenAI and other servers give for a reply that did not fail."""
 _ONLY_AS: Json = {"n": 1, "best_of": 1, "echo": False, "suffix": ""}
 _ONLY_AS |= {"logprobs": False, "top_logprobs": 0}
 
@@ -187,6 +193,8 @@ class Chat(Api):
         messages = body.get("messages") or ()
         return (
             any(body.get(name) is not None for name in ("web_search_options", "data_sources"))
+            or any(body.get(name) for name in ("plugins", "search_parameters", "enable_search"))
+            or str(body.get("model")).endswith(":online")
             or any(
                 tool.get("type") not in ("function", "custom") for tool in body.get("tools") or ()
             )
@@ -233,6 +241,9 @@ class Chat(Api):
             raw=response,
         )
 
+    def is_finished(self, response: Json) -> bool:
+        return all(str(c.get("finish_reason")).lower() in FINISHED for c in response["choices"])
+
     def render_stream(self, response: Json, body: Json) -> Iterator[object]:
         head = {name: value for name, value in response.items() if name not in ("choices", "usage")}
         if head.get("object") != "text_completion":
@@ -259,7 +270,6 @@ class Chat(Api):
 
 class Completions(Chat):
     route, kind, prompt_field = "/completions", "prompt", "prompt"
-    is_wrapped = False
 
 
 CHAT, COMPLETIONS = Chat(), Completions()

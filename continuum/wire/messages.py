@@ -113,12 +113,12 @@ def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
 class Messages(Api):
     provider, route = "anthropic", "/v1/messages"
     framing, assembler = NamedEvents, MessageAssembler
-    is_served = False
 
     def rests_on_state(self, body: Json) -> bool:
         kinds = (tool.get("type") or "custom" for tool in body.get("tools") or ())
         return (
             any(body.get(name) for name in ("container", "mcp_servers", "diagnostics"))
+            or body.get("max_tokens") == 0  # it is sent to warm the provider's cache
             or not all(kind.startswith(_CLIENT_TOOLS) for kind in kinds)
             or names_a_file(body.get("messages"))
         )
@@ -151,6 +151,9 @@ class Messages(Api):
             message_fields={"thinking_blocks": thinking} if thinking else None,
             raw=response,
         )
+
+    def is_finished(self, response: Json) -> bool:
+        return response["stop_reason"] in _FINISH_REASONS
 
     def render_stream(self, response: Json, body: Json) -> Iterator[Json]:
         ending = {name: response[name] for name in _STOP_FIELDS if name in response}

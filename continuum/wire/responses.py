@@ -11,7 +11,9 @@ from continuum.wire.api import Api, Json, StreamError
 from continuum.wire.parts import names_a_file, tool_call
 from continuum.wire.sse import NamedEvents
 
-_STATE_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
+_STATE_FIELDS = ("conversation", "background", "prompt")
+"""Not `previous_response_id`. A response never changes, and a new one has a new id, so the id in a
+child's key stands for all that came before."""
 _CLIENT_TOOLS = (
     *("function", "custom", "namespace", "local_shell", "apply_patch"),
     *("computer", "computer_use_preview"),
@@ -30,7 +32,7 @@ Events = Iterator[tuple[str, Json]]
 
 
 class ResponseAssembler:
-    """The last event holds the whole response. Only wrapped calls use it, so it makes no deltas."""
+    """The last event holds the whole response. No backend uses it, so it makes no deltas."""
 
     def __init__(self) -> None:
         self.response: Json = {}
@@ -86,17 +88,23 @@ def _item_events(item: Json, output_index: int) -> Events:
     yield "output_item.done", {"output_index": output_index, "item": item}
 
 
+def _runs_at_client(tool: Json) -> bool:
+    is_local = (tool.get("environment") or {}) == {"type": "local"}
+    return tool.get("type") in _CLIENT_TOOLS or tool.get("execution") == "client" or is_local
+
+
 class Responses(Api):
     provider, route, prompt_field = "openai", "/responses", "input"
     framing, assembler = NamedEvents, ResponseAssembler
-    is_served = False
 
     def rests_on_state(self, body: Json) -> bool:
         items = body["input"] if isinstance(body.get("input"), list) else ()
+        added = (item for item in items if item.get("type") == "additional_tools")
+        tools = (tool for holder in (body, *added) for tool in holder.get("tools") or ())
         return (
             any(body.get(name) for name in _STATE_FIELDS)
             or bool((body.get("prompt_cache_options") or {}).get("prewarm"))
-            or any(tool.get("type") not in _CLIENT_TOOLS for tool in body.get("tools") or ())
+            or any(not _runs_at_client(tool) for tool in tools)
             or any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items)
             or names_a_file(items)
         )

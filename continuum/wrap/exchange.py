@@ -63,7 +63,9 @@ class Exchange:
             kind, content = api.framing.media_type, api.encode(api.render_stream(whole, self._body))
         else:
             kind, content = "application/json", api.render_reply(whole)
-        return [(b"content-type", kind.encode()), *step_headers(reply.step)], content
+        own = {"content-type": kind, **api.hit_headers(reply)}
+        headers = [(name.encode(), value.encode()) for name, value in own.items()]
+        return headers + step_headers(reply.step), content
 
     def reader(
         self, status: int, headers: Mapping[str, str], sent: bytes | None
@@ -118,6 +120,8 @@ def _finished(api: Api, response: Json | bytes | None) -> Finished:
     try:
         reply = api.read_reply(orjson.loads(response) if isinstance(response, bytes) else response)
         reply.to_json()
+        if not api.is_finished(reply.raw or {}):
+            raise ValueError("its reason to end may be a failure")
     except MALFORMED as error:
         raise _NotAReply(f"the provider's response is no finished reply: {error!r}") from None
     return finished(reply)

@@ -173,8 +173,7 @@ async def _abandoned_on_error(miss: Miss) -> AsyncIterator[None]:
 
 
 def _api_of(request: httpx2.Request) -> Api | None:
-    api = registry.find(request.url.path) if request.method == "POST" else None
-    return api if api and api.is_wrapped else None
+    return registry.find(request.url.path) if request.method == "POST" else None
 
 
 def _with_body(request: httpx2.Request, body: bytes | None) -> httpx2.Request:

@@ -338,7 +338,9 @@ def test_a_step_names_and_configures_only_its_own_tasks_calls(api, session):
 @pytest.mark.parametrize(
     ("name", "body"),
     [
-        ("responses", {"previous_response_id": "resp_1"}),
+        ("responses", {"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}]}),
+        ("chat", {"plugins": [{"id": "web"}]}),
+        ("messages", {"max_tokens": 0}),
         ("responses", {"conversation": "conv_1"}),
         ("responses", {"background": True}),
         ("responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
