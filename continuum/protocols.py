@@ -70,7 +70,7 @@ class Context(NamedTuple):
     streams: bool = False
     """Whether anyone reads the deltas."""
     stored_replies: Callable[[], Sequence[StoredReply]] | None = tuple
-    """The namespace's newest, as material for drafts; None if the call is to leave no trace."""
+    """The namespace's newest, less their requests, for drafts; None if it is to leave no trace."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import threading
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from continuum.errors import BackendError, InvalidRequest, describe
 from continuum.protocols import Backend
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoints
 
 ENTRY_POINT_GROUP = "continuum.backends"
 
@@ -44,12 +49,17 @@ class BackendRegistry:
         """The model's backend, if it is already here."""
         return self._backends.get(model.partition(":")[0])
 
-    def _discover(self, name: str) -> Backend:
+    @cached_property
+    def _installed(self) -> EntryPoints:
+        """Looked for once: a replay asks on every call for a backend that it may not have."""
         from importlib.metadata import entry_points
 
+        return entry_points(group=ENTRY_POINT_GROUP)
+
+    def _discover(self, name: str) -> Backend:
         with self._lock:
             if name not in self._backends:
-                installed = entry_points(group=ENTRY_POINT_GROUP)
+                installed = self._installed
                 if name not in installed.names:
                     known = ", ".join(sorted({*installed.names, *self._backends}))
                     raise InvalidRequest(f"unknown backend {name!r}; there are: {known}")

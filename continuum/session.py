@@ -54,7 +54,7 @@ class Session(SessionControls):
         runtime = Runtime(
             of_type(str, id, "id") or "",
             of_type(BackendRegistry, backends, "backends") or BackendRegistry(),
-            cache if isinstance(cache, KVCacheIndex) else KVCacheIndex(cache),
+            cache,
         )
         super().__init__(runtime)
         self._defaults: Mapping[str, Any] = {}
@@ -122,7 +122,7 @@ class Session(SessionControls):
         return view
 
     def close(self) -> None:
-        """Cancels what is running and finishes writing. On a view it does nothing."""
+        """Cancels what is running, finishes writing and frees memory. A view's does nothing."""
         if not self._is_view:
             self._runtime.close()
 
@@ -212,7 +212,7 @@ class Session(SessionControls):
         namespace, defaults, records = self._surroundings()
         options = {**defaults, **options, "model": model or defaults.get("model")}
         call = make_call(kind, content, options, namespace)
-        call.records = records
+        call.records, call.moment = records, self._runtime.moment
         return call
 
     def _surroundings(self) -> Surroundings:
@@ -276,7 +276,7 @@ class Session(SessionControls):
     def _foreign_call(self, foreign: Foreign) -> Call:
         namespace, options, records = self._surroundings()
         call = make_foreign_call(foreign, options, namespace)
-        call.records = records
+        call.records, call.moment = records, self._runtime.moment
         return call
 
     def replays(self) -> bool:

@@ -10,6 +10,7 @@ import orjson
 
 from continuum.calls import ReuseStepRecord
 from continuum.keys import digest
+from continuum.scope import Origin
 
 ENTRY_OVERHEAD_BYTES = 400
 OUTPUT_TOKEN_COST = 8
@@ -64,3 +65,4 @@ class LoggedStep(NamedTuple):
     """The model's identity."""
     request: bytes
     """Kept to explain misses: empty for a memo hit, and for a call with the cache off."""
+    origin: Origin | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import orjson
@@ -16,6 +16,7 @@ from rich.text import Text
 from continuum.metrics.summary import printable
 
 DEFAULT_STORE = "continuum.db"
+_C1_CONTROLS = {code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 StoreOption = Annotated[
@@ -38,9 +39,22 @@ def say(text: object, style: str = "", *, console: Console = out) -> None:
 
 def print_json(value: Any) -> None:
     """One line. JSON escapes the C0 controls but not the C1 ones, which terminals obey too."""
-    text = orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS).decode()
-    sys.stdout.write(text.translate({code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}) + "\n")
+    for part in _json_parts(value):
+        sys.stdout.write(part.decode().translate(_C1_CONTROLS))
+    sys.stdout.write("\n")
     sys.stdout.flush()
+
+
+def _json_parts(value: Any) -> Iterator[bytes]:
+    """A dict goes out an item at a time: it may have one for every call on record."""
+    if isinstance(value, dict) and value:
+        for number, (key, item) in enumerate(value.items()):
+            yield (b"," if number else b"{") + orjson.dumps(str(key)) + b":"
+            yield from _json_parts(item)
+        yield b"}"
+    else:
+        plain = value.to_dict() if hasattr(value, "to_dict") else value
+        yield orjson.dumps(plain, option=orjson.OPT_NON_STR_KEYS)
 
 
 def print_table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

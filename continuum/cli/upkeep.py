@@ -22,16 +22,17 @@ from continuum.sizes import format_size, parse_size
 def check(
     path: StoreArgument = None,
     store: StoreOption = DEFAULT_STORE,
-    fix: Annotated[bool, typer.Option("--fix", help="Drop what is damaged.")] = False,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="Save all that can be read, and drop the rest.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Verify every row and tensor against its checksum. Exits with 1 if damage remains."""
-    from continuum.store.check import check
-    from continuum.store.store import Store
+    from continuum.store.check import check_at
 
-    with Store.open(path or store, readonly=not fix, create=False) as opened, progress() as bar:
+    with progress() as bar:
         task = bar.add_task("Reading tensors", total=None)
-        findings = check(opened, fix=fix, on_row=lambda: bar.advance(task))
+        findings = check_at(path or store, fix=fix, on_row=lambda: bar.advance(task))
     is_sound = findings.fixed or not findings.problems
     if as_json:
         print_json({"ok": is_sound, **vars(findings)})
@@ -44,9 +45,12 @@ def check(
             if findings.fixed
             else ""
             if is_sound
-            else "; --fix drops what is damaged"
+            else "; `continuum check --fix` drops what is damaged, and saves the rest"
         )
         say(f"Checked {findings.checked.total():,} rows and their tensors: {found}{ending}.")
+        if findings.kept_aside:
+            num_replies = findings.checked["replies"]
+            say(f"Saved {num_replies:,} replies. The damaged file is now {findings.kept_aside}.")
         if findings.orphans:
             say(f"{findings.orphans} harmless files of interrupted writes are left for prune.")
     if not is_sound:

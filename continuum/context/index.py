@@ -32,6 +32,8 @@ class KVCacheIndex(ForkSafe):
         self.budget = Budget(self.max_entries, self.memory_bytes)
         self._coordinators: dict[StateSpec, ContextCacheCoordinator] = {}
         self._mirrors: WeakSet[Mirror] = WeakSet()
+        self.sessions: WeakSet[object] = WeakSet()
+        """Those that use it and are open."""
 
     def coordinator(
         self, spec: StateSpec, make_pool: Callable[[StateSpec, int], Pool]
@@ -65,6 +67,13 @@ class KVCacheIndex(ForkSafe):
             mirrors = list(self._mirrors)
         for mirror in mirrors:
             mirror.clear(namespace=namespace, model=model)
+
+    def release_pools(self) -> None:
+        """Gives all memory back, that of running requests as they end. Mirrors keep theirs."""
+        for coordinator in self.coordinators():
+            coordinator.clear()
+        with self.lock:
+            self._coordinators.clear()
 
     def add_mirror(self, mirror: Mirror) -> None:
         with self.lock:

@@ -101,11 +101,25 @@ class Graph:
         items = list(items) if isinstance(items, Iterator) else _frozen(items)
         return self._add(Map, name, _callable(name, "build", build), items, on_error == "collect")
 
-    def branch(self, name: str, condition: Any, then: Any, otherwise: Any) -> Node:
-        """One of two nodes, values or builds, by the truth of `condition`. The other is not run."""
+    def branch(
+        self,
+        name: str,
+        condition: Any,
+        then: Any,
+        otherwise: Any,
+        *,
+        predicate: Callable[[Any], object] | None = None,
+    ) -> Node:
+        """One of two nodes, values or builds, by `predicate(condition)`. The other is not run.
+
+        With no predicate it goes by the truth of the condition's value.
+        """
         if callable(condition):
-            raise InvalidRequest(f"branch {name!r}: the condition must be a node, such as a tool")
-        return self._add(Branch, name, condition, _frozen(then), _frozen(otherwise))
+            raise InvalidRequest(
+                f"branch {name!r}: the condition must be a node; give a function as predicate="
+            )
+        test = None if predicate is None else _callable(name, "predicate", predicate)
+        return self._add(Branch, name, condition, _frozen(then), _frozen(otherwise), test)
 
     def loop(
         self,
@@ -116,7 +130,10 @@ class Graph:
         until: Callable[[Any], object],
         max_iterations: int,
     ) -> Node:
-        """Rounds of `state = build(state)`, until `until(state)` holds after one."""
+        """Rounds of `state = build(state)`, until `until(state)` holds after one.
+
+        If it still does not after `max_iterations` rounds, the node fails with a `NodeError`.
+        """
         build, until = _callable(name, "build", build), _callable(name, "until", until)
         bound = check_count(max_iterations, "max_iterations")
         return self._add(Loop, name, build, _frozen(initial), until, bound)

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from continuum.calls import Reply
-from continuum.errors import InvalidRequest, NodeError
+from continuum.errors import InvalidRequest, NodeError, warn
 from continuum.graph import prompts
 from continuum.graph.builder import Graph, Part
 from continuum.graph.fingerprints import fingerprint
@@ -202,7 +202,16 @@ class _Run:
         return [failure or self._resolve(r) for failure, r in zip(failures, results, strict=True)]
 
     def _branch(self, node: Branch) -> Evaluation:
-        label = "then" if self._resolve(node.condition) else "otherwise"
+        value = self._resolve(node.condition)
+        if node.predicate:
+            value = node.predicate(value)
+        elif isinstance(value, Reply):
+            warn(
+                f"branch {node.name!r} takes `then` for any reply that is not empty, even 'no'; "
+                "give it predicate=lambda reply: reply.text.lower().startswith('yes')"
+            )
+            value = value.text.strip() or value.tool_calls
+        label = "then" if value else "otherwise"
         side = getattr(node, label)
         result = self._build(node, label, side) if callable(side) else side
         yield from self._need(node, nodes_in(result))

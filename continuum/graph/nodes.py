@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from continuum.errors import InvalidRequest
+from continuum.errors import InvalidRequest, warn
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +26,13 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.kind} node {self.name!r}>"
+
+    def __bool__(self) -> bool:
+        warn(
+            f"{self!r} has no value yet, so `if node:` is always true; choose during the run with "
+            "g.branch(name, node, then, otherwise, predicate=lambda value: ...)"
+        )
+        return True
 
     def __format__(self, spec: str) -> NoReturn:
         raise InvalidRequest(f"{self!r} has no value yet; pass it to g.prompt as a slot")
@@ -89,6 +96,7 @@ class Branch(Node):
     condition: Any
     then: Any
     otherwise: Any
+    predicate: Callable[[Any], object] | None = None
 
     def needs(self) -> list[Node]:
         return list(nodes_in(self.condition))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import orjson
@@ -13,15 +12,11 @@ CONTEXT_CHARS = 30
 _ABSENT: Any = object()
 
 
-def closest(request: bytes, earlier: Iterable[bytes]) -> bytes | None:
-    """Of canonical requests, the one with the least between what both begin and end with."""
-
-    def distance(other: bytes) -> int:
-        head = common_prefix_len(request, other)
-        tail = common_prefix_len(request[head:][::-1], other[head:][::-1])
-        return max(len(request), len(other)) - head - tail
-
-    return min(earlier, key=distance, default=None)
+def distance(request: bytes, other: bytes) -> int:
+    """How much lies between what both begin and end with."""
+    head = common_prefix_len(request, other)
+    tail = common_prefix_len(request[head:][::-1], other[head:][::-1])
+    return max(len(request), len(other)) - head - tail
 
 
 def first_difference(new: Any, old: Any, path: str = "") -> str | None:

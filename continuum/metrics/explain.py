@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import chain
 from typing import Protocol
 
 import orjson
 
 from continuum.calls import ReuseStepRecord
 from continuum.concurrency import ForkSafe
-from continuum.metrics.differences import closest, first_difference
+from continuum.metrics.differences import distance, first_difference
 from continuum.scope import Scope
 from continuum.stored import LoggedStep
 
@@ -22,7 +26,7 @@ class Archive(Protocol):
 
     def find(self, step_id: str) -> LoggedStep | None: ...
 
-    def before(self, step: ReuseStepRecord, count: int) -> list[LoggedStep]: ...
+    def before(self, step: ReuseStepRecord, count: int) -> Iterable[LoggedStep]: ...
 
 
 class Explainer(ForkSafe):
@@ -30,7 +34,8 @@ class Explainer(ForkSafe):
 
     def __init__(self, archive: Archive | None = None) -> None:
         super().__init__()
-        self.archive = archive
+        self.open_archive: Callable[[], AbstractContextManager[Archive | None]]
+        self.open_archive = partial(nullcontext, archive)
         self._recent: deque[LoggedStep] = deque()
         self._held_bytes = 0
 
@@ -45,7 +50,7 @@ class Explainer(ForkSafe):
             with self.lock:
                 self._recent.append(logged)
                 self._held_bytes += _size(logged)
-                while self._held_bytes > MAX_HELD_BYTES:
+                while self._recent and self._held_bytes > MAX_HELD_BYTES:
                     self._held_bytes -= _size(self._recent.popleft())
 
     def drop(self, scope: Scope) -> None:
@@ -62,13 +67,17 @@ class Explainer(ForkSafe):
     def __call__(self, step: ReuseStepRecord) -> list[str]:
         if step.memo_hit:
             return []
+        with self.open_archive() as archive:
+            return [*self._compare(step, archive), *_cost(step)]
+
+    def _compare(self, step: ReuseStepRecord, archive: Archive | None) -> list[str]:
         with self.lock:
             recent = list(self._recent)
         own = next((logged for logged in recent if logged.step.id == step.id), None)
-        own = own or (self.archive.find(step.id) if self.archive else None)
+        own = own or (archive.find(step.id) if archive else None)
         if own is None or not own.request:
-            return _cost(step)
-        archived = self.archive.before(step, MAX_CANDIDATES) if self.archive else []
+            return []
+        archived = archive.before(step, MAX_CANDIDATES) if archive else ()
         held = [
             logged
             for logged in reversed(recent)
@@ -76,30 +85,28 @@ class Explainer(ForkSafe):
             and logged.step.started_at <= step.started_at
             and logged.step.id != step.id
         ]
-        earlier = [*held[:MAX_CANDIDATES], *archived]
-        if step.semantic_hit:
-            earlier = [each for each in earlier if each.step.id == step.semantic_source] or earlier
-        return [*_comparison(own, earlier), *_cost(step)]
+        return _comparison(own, chain(held[:MAX_CANDIDATES], archived))
 
 
 def _size(logged: LoggedStep) -> int:
     return len(logged.request) + 1000
 
 
-def _comparison(own: LoggedStep, earlier: list[LoggedStep]) -> list[str]:
+def _comparison(own: LoggedStep, earlier: Iterable[LoggedStep]) -> list[str]:
     """`earlier` has the newest first, and so does a tie."""
-    same_model = [
-        logged for logged in earlier if logged.model == own.model or logged.request == own.request
-    ]
-    candidates = same_model or earlier
-    if (request := closest(own.request, (logged.request for logged in candidates))) is None:
+
+    def remoteness(other: LoggedStep) -> tuple[bool, bool, int]:
+        is_source = own.step.semantic_hit and other.step.id == own.step.semantic_source
+        is_comparable = other.model == own.model or other.request == own.request
+        return not is_source, not is_comparable, distance(own.request, other.request)
+
+    if (nearest := min(earlier, key=remoteness, default=None)) is None:
         return ["no earlier request of this namespace is on record"]
-    nearest = next(logged for logged in candidates if logged.request == request)
     lines = [f"nearest earlier request: {nearest.step.node_name!r}, step {nearest.step.id}"]
     if nearest.model != own.model:
         is_same_name = nearest.step.model == own.step.model
         lines.append(f"its model was {'another version of ' * is_same_name}{nearest.step.model}")
-    difference = first_difference(orjson.loads(own.request), orjson.loads(request))
+    difference = first_difference(orjson.loads(own.request), orjson.loads(nearest.request))
     return [
         *lines,
         f"first difference: {difference}" if difference else "the requests are the same",

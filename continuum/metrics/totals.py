@@ -27,6 +27,19 @@ class CacheTierStats:
         return self.tier, f"{self.entries:,} entries, {format_size(self.bytes)}"
 
 
+class CacheStats(list[CacheTierStats]):
+    """A list that prints as a table."""
+
+    def summary(self) -> Summary:
+        return Summary("What each tier holds", [tier.row() for tier in self])
+
+    def __repr__(self) -> str:
+        return self.summary().text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().html()
+
+
 class ReuseMetrics(ForkSafe):
     """Totals over all of a session's calls, and the records of the newest."""
 

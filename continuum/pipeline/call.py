@@ -14,6 +14,7 @@ from continuum.keys import canonical_request, one_spelling
 from continuum.pipeline.inputs import inline_images, plain_format
 from continuum.policy import CacheMode
 from continuum.protocols import Backend
+from continuum.scope import Moment, Origin
 from continuum.wire.parts import links_media
 
 OWN_OPTIONS = frozenset({"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream"})
@@ -44,7 +45,10 @@ class Call:
     """The fixed text before and after the variable part of the node's template."""
     sources: Collection[bytes] = ()
     """The keys of the replies that went into it."""
+    moment: Moment | None = None
+    """When it was asked for, which for a stream is before its step begins."""
     run: str = ""
+    run_origin: Origin | None = None
     forecast: Callable[[], Sequence[Request]] = tuple
     on_dispatch: Callable[[], object] = tuple
     """Tells a graph that the call has its place in a line."""

@@ -63,6 +63,7 @@ class SessionControls:
 
     def set_memo_table(self, table: MemoTable | None) -> None:
         self._changing().memo = of_type(MemoTable, table, "table")
+        self._runtime.has_chosen_memo = True
 
     def semantic_cache(self) -> SemanticCacheIndex | None:
         return self._runtime.semantic
@@ -128,10 +129,15 @@ class SessionControls:
         return snapshots.save(self._runtime, path)
 
     def load_cache_metadata(self, path: Location) -> bool:
-        """Merges a store into the attached tiers. False if there is no such file."""
+        """Merges a store into the attached tiers. False if there is no such file.
+
+        A session that was never given a memo gets one, also then: it is to be saved next.
+        """
         from continuum.pipeline import snapshots
 
         self._runtime.catch_up()
+        if self._runtime.memo is None and not self._runtime.has_chosen_memo:
+            self._runtime.memo = MemoTable()
         return snapshots.load(self._runtime, path)
 
     def forget(
@@ -149,17 +155,18 @@ class SessionControls:
         runtime = self._runtime
         if sum(subject is not None for subject in (step, namespace, model)) != 1:
             raise InvalidRequest("forget takes exactly one of step, namespace and model")
+        steps: dict[str, str] = {}
         with runtime.undisturbed("nothing was forgotten"):
             if namespace is not None:
-                doomed = {Scope("namespace", check_namespace(namespace)): ""}
+                doomed = [Scope("namespace", check_namespace(namespace))]
             elif model is not None:
-                doomed = {Scope("model", one): "" for one in runtime.models.identities(model)}
+                doomed = [Scope("model", one) for one in runtime.models.identities(model)]
             else:
                 record = step if isinstance(step, ReuseStepRecord) else runtime.find_step(str(step))
                 graph = runtime.memory_graph if derived else None
                 steps = {**(graph.derived(record) if graph else {}), record.key: record.id}
-                doomed = {Scope("key", key): step_id for key, step_id in steps.items()}
-        return sum(runtime.forget(scope, step_id) for scope, step_id in doomed.items())
+                doomed = [Scope("key", key) for key in steps]
+        return runtime.forget(*doomed, step_ids=steps)
 
 
 def of_type(kind: type[T], value: object, name: str) -> T | None:

@@ -20,6 +20,7 @@ from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import make_context
 from continuum.policy import CacheMode, ReusePolicyKind
 from continuum.protocols import Backend, Context
+from continuum.scope import Scope
 from continuum.stored import StoredReply
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class GraphHost:
         records: Sequence[list[ReuseStepRecord]],
         loop: AbstractEventLoop | None = None,
     ) -> None:
-        runtime.catch_up()
+        self._origin = runtime.origin(namespace)
         self.cancellation = Cancellation()
         self._runtime, self._namespace, self._defaults = runtime, namespace, defaults
         self._records, self._loop = records, loop
@@ -51,7 +52,7 @@ class GraphHost:
     def call(self, work: LlmWork) -> Reply:
         call = self._make_call(work.messages, work.options)
         call.name = call.path = work.path
-        call.frame, call.sources = work.frame, work.sources
+        call.frame, call.sources, call.run_origin = work.frame, work.sources, self._origin
         call.forecast = partial(self._requests, call.model, work.forecast)
         call.run, call.on_dispatch, call.records = self._run, work.on_dispatch, self._records
         return finish(serve(self._runtime, call, self.cancellation, streams=False))
@@ -94,7 +95,7 @@ class GraphHost:
         if runtime.memo is None or not self._tool_mode.reads_replies:
             return None
         runtime.catch_up()
-        entry = runtime.memo.get(key := digest("tool", self._namespace, key))
+        entry = runtime.memo.find(key := digest("tool", self._namespace, key))
         if not isinstance(entry, StoredReply):
             return None
         if not runtime.replays_only and entry.has_expired(
@@ -105,15 +106,16 @@ class GraphHost:
         return entry.reply
 
     def remember_tool(self, key: bytes, value: bytes) -> None:
-        if self._runtime.memo is not None and self._tool_mode.writes_replies:
+        if (memo := self._runtime.memo) is not None and self._tool_mode.writes_replies:
             now, ttl = float(self._runtime.clock()), self._defaults.get("ttl")
             key, expires_at = (
                 digest("tool", self._namespace, key),
                 None if ttl is None else now + ttl,
             )
-            self._runtime.memo.put(
-                StoredReply(key, self._namespace, "tool", "", now, expires_at, value)
-            )
+            entry = StoredReply(key, self._namespace, "tool", "", now, expires_at, value)
+            (origin := replace(self._origin)).run(partial(memo.put, entry))
+            if origin.forgotten():
+                memo.drop(Scope("key", key.hex()))
 
     def recall(self, query: str, k: int) -> list[Any]:
         graph, embedder = self._runtime.memory_graph, self._runtime.embedder
@@ -131,9 +133,11 @@ class GraphHost:
     def write_journal(self, key: bytes, value: bytes, reply: Reply | None) -> None:
         model = self._runtime.models.in_use().get(reply.step.model, "") if reply else ""
         step_id = reply.step.id if reply else ""
-        self._runtime.journal().put(
-            digest(self._namespace, key), value, self._namespace, model, step_id
+        origin = replace(
+            self._origin, model=model, key=bytes.fromhex(reply.step.key if reply else "")
         )
+        row = (digest(self._namespace, key), value, self._namespace, model, step_id)
+        origin.run(partial(self._runtime.journal().put, *row))
 
     def resolve(self, awaitable: Any) -> Any:
         import asyncio
@@ -160,7 +164,7 @@ class GraphHost:
         finally:
             event = replace(event, seconds=runtime.clock() - started_at, nodes=tuple(self._events))
             if runtime.history:
-                runtime.history.add_run(event.to_dict())
+                runtime.history.add_run(event.to_dict(), self._origin)
             runtime.tell_observer("on_run_end", event)
 
     def report(self, event: NodeEvent) -> None:

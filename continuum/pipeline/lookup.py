@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,7 +31,7 @@ class Miss:
     """
 
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self._step, self._when_dropped = step, weakref.finalize(self, step.end)
 
     def commit(self, outcome: Reply | Finished) -> Reply:
         """Stores and records the reply, and returns it as a later hit will."""
@@ -47,6 +48,7 @@ class Miss:
     def abandon(self, error: BaseException | None = None) -> None:
         """Stores nothing, and lets the next identical call go. Once it has ended, does nothing."""
         self._step.end(error)
+        self._when_dropped.detach()
 
     def pause(self) -> None:
         """While it waits for its reader. If that lasts, identical calls stop waiting for it."""
@@ -61,9 +63,6 @@ class Miss:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.abandon(error)
-
-    def __del__(self) -> None:
-        self.abandon()
 
 
 def lookup(runtime: Runtime, call: Call, cancellation: Cancellation) -> Hit | Miss:

@@ -8,7 +8,7 @@ import orjson
 
 from continuum.calls import Reason, Tier, TierLookup
 from continuum.errors import CacheMiss
-from continuum.metrics.differences import closest, first_difference
+from continuum.metrics.differences import distance, first_difference
 from continuum.metrics.explain import MAX_CANDIDATES
 from continuum.pipeline.call import Call
 from continuum.policy import ReusePolicy, ReusePolicyKind
@@ -52,13 +52,14 @@ def cache_miss(
     call: Call, identity: str, lookups: Iterable[TierLookup], memo: MemoTable | None
 ) -> CacheMiss:
     why = "; ".join(map(str, lookups)) or "no memo is attached"
-    earlier = memo.newest(call.namespace, MAX_CANDIDATES) if memo else []
-    owners = {entry.request: entry.model for entry in reversed(earlier) if entry.request}
-    if (nearest := closest(call.body, owners)) is None:
+    earlier = memo.read_newest(call.namespace, MAX_CANDIDATES) if memo else ()
+    candidates = (entry for entry in earlier if entry.request)
+    nearest = min(candidates, key=lambda entry: distance(call.body, entry.request), default=None)
+    if nearest is None:
         hint = f"The namespace {call.namespace!r} has no stored replies."
-    elif difference := first_difference(orjson.loads(call.body), orjson.loads(nearest)):
+    elif difference := first_difference(orjson.loads(call.body), orjson.loads(nearest.request)):
         hint = f"Against the nearest stored request, {difference}."
-    elif owners[nearest] != identity:
+    elif nearest.model != identity:
         hint = "The same request is stored for another model, or another version of this one."
     else:
         hint = "The same request is stored, but expired, refused or for another draw."

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from continuum.calls import ReuseStepRecord
@@ -16,12 +17,12 @@ from continuum.errors import ContinuumWarning, InvalidRequest, StoreError, descr
 from continuum.metrics.explain import Explainer
 from continuum.metrics.observer import ReuseObserver
 from continuum.metrics.summary import Summary
-from continuum.metrics.totals import CacheTierStats, ReuseMetrics
+from continuum.metrics.totals import CacheStats, CacheTierStats, ReuseMetrics
 from continuum.pipeline.draws import DrawNumbers
 from continuum.pipeline.models import ModelDirectory
 from continuum.policy import ReusePolicy
 from continuum.registry import BackendRegistry
-from continuum.scope import Scope
+from continuum.scope import Moment, Origin, Scope
 from continuum.stored import LoggedStep
 from continuum.tiers.inflight import CallsInFlight
 from continuum.tiers.layers import LayerKVCacheIndex
@@ -45,9 +46,15 @@ _JOURNAL_BYTES = 256 * 10**6
 
 
 class Runtime(ForkSafe):
-    def __init__(self, session_id: str, backends: BackendRegistry, cache: KVCacheIndex) -> None:
+    def __init__(
+        self, session_id: str, backends: BackendRegistry, cache: KVCacheIndex | int
+    ) -> None:
+        """Given a number of entries, it makes an index of its own."""
         super().__init__(lock_rank=0)
-        self.cache = cache
+        self._owns_cache = not isinstance(cache, KVCacheIndex)
+        self.cache = cache if isinstance(cache, KVCacheIndex) else KVCacheIndex(cache)
+        self.cache.sessions.add(self)
+        self.moment = Moment()
         self.clock: Callable[[], float] = time.time
         self.models = ModelDirectory(backends)
         self.metrics = ReuseMetrics(session_id)
@@ -55,6 +62,7 @@ class Runtime(ForkSafe):
         self.policy = ReusePolicy.always()
         self.observer: ReuseObserver | None = None
         self.memo: MemoTable | None = None
+        self.has_chosen_memo = False
         self.layers: LayerKVCacheIndex | None = None
         self.semantic: SemanticCacheIndex | None = None
         self.embedder: EmbeddingProvider | None = SentenceTransformerEmbeddings()
@@ -95,7 +103,7 @@ class Runtime(ForkSafe):
             Journal(store),
             FactRows(store),
         )
-        self.explainer.archive = self.history
+        self.explainer = Explainer(self.history)
         if not store.readonly:
             self.in_flight = CallsInFlight(store.database)
         store.notices.listen(self.drop_from_memory)
@@ -117,6 +125,12 @@ class Runtime(ForkSafe):
             if database.num_outages != self._outages_made_good and not database.is_away:
                 self._outages_made_good = database.num_outages
                 self.models.refile()
+
+    def origin(self, namespace: str, moment: Moment | None = None) -> Origin:
+        """Of work that begins now, or in this process began at `moment`. It catches up first."""
+        self.catch_up()
+        notice = self.store.notices.last_heard if self.store else 0
+        return Origin(moment or self.moment, self.store, notice, namespace)
 
     def journal(self) -> Journal:
         """The store's; a session with no store keeps one in memory."""
@@ -161,19 +175,14 @@ class Runtime(ForkSafe):
                 with suppress(ContinuumWarning):  # even where warnings are errors
                     warn(message)
 
-    def stats(self) -> list[CacheTierStats]:
+    def stats(self) -> CacheStats:
         if not self.is_closed:
             self.catch_up()
         attached = (self.memo, self.semantic, self.layers, self.memory_graph)
-        return [
-            *(
-                self._state_stats(tier, is_state)
-                for is_state, tier in enumerate(("prefix_kv", "gdn_state"))
-            ),
-            *(tier.stats() for tier in attached if tier is not None),
-        ]
+        in_memory = [self._state_stats("prefix_kv", False), self._state_stats("gdn_state", True)]
+        return CacheStats([*in_memory, *(tier.stats() for tier in attached if tier is not None)])
 
-    def _state_stats(self, tier: str, is_state: int) -> CacheTierStats:
+    def _state_stats(self, tier: str, is_state: bool) -> CacheTierStats:
         kept = [
             (each.num_checkpoints if is_state else each.num_pages, each.pool.block_bytes[is_state])
             for each in self.cache.coordinators()
@@ -220,15 +229,19 @@ class Runtime(ForkSafe):
             raise
         check()
 
-    def forget(self, scope: Scope, step_id: str = "") -> int:
+    def forget(self, *scopes: Scope, step_ids: Mapping[str, str] | None = None) -> int:
         """Counts the replies that it removed."""
         self.catch_up()
+        in_memory = 0
+        for scope in () if self.store and self.store.readonly else scopes:
+            with self.lock:
+                self.moment.later = scope, (later := Moment())
+                self.moment = later
+            in_memory += self.drop_from_memory(scope)
         self.flush()
         keepers = (self, self.layers, self.memory_graph, self._journal)
-        stores = [keeper.store for keeper in keepers if keeper is not None]
-        in_memory = 0 if self.store and self.store.readonly else self.drop_from_memory(scope)
-        stored = sum(store.forget(scope, step_id) for store in dict.fromkeys(stores) if store)
-        return max(in_memory, stored)
+        stores = dict.fromkeys(keeper.store for keeper in keepers if keeper is not None and scopes)
+        return max(in_memory, sum(s.forget(*scopes, step_ids=step_ids) for s in stores if s))
 
     def flush(self) -> None:
         for writer in (self.layers, self.memory_graph, self.history):
@@ -242,5 +255,27 @@ class Runtime(ForkSafe):
         for cancellation in list(self.active.values()):
             cancellation.request()
         self.flush()
-        if self.store:
-            self.store.close()
+        self.cache.sessions.discard(self)
+        if self._owns_cache and not self.cache.sessions:
+            self.cache.release_pools()
+        if store := self.store:
+            if self.memo is not None and self.memo.store is store:
+                self.memo.drop(Scope("all"))
+            if store.reopen:
+                self.explainer.open_archive = partial(_history_of, store.reopen)
+                store.close()
+            else:  # its history is all that explains its steps, and goes with the last of them
+                store.drop_tensors()
+
+
+@contextmanager
+def _history_of(reopen: Callable[[], Store]) -> Iterator[History | None]:
+    from continuum.store.history import History
+
+    try:
+        store = reopen()
+    except StoreError:
+        yield None
+    else:
+        with store:
+            yield History(store)

@@ -14,6 +14,7 @@ from continuum.store.connections import FAILURES, cause_of
 from continuum.store.facts import FactRows
 from continuum.store.local import LocalDatabase
 from continuum.store.replies import ReplyRows
+from continuum.store.schema import PAGE_BYTES
 from continuum.store.store import UNLIMITED, Store
 from continuum.tiers.layers import LayerKVCacheIndex
 from continuum.tiers.memo import MemoTable
@@ -38,12 +39,15 @@ def save(runtime: Runtime, location: Location) -> bool:
     blobs = FolderBlobs.beside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with blobs.lock("open"), blobs.writing():
-            draft = opening.create_beside(path)
+        with blobs.writing():
+            draft = opening.create_beside(
+                path, opening.page_bytes(path) if replaces else PAGE_BYTES
+            )
             try:
                 _write(runtime, draft, blobs, path if replaces else None)
                 if not replaces:
-                    opening.put_in_place(draft, path)
+                    with blobs.turn():
+                        opening.put_in_place(draft, path)
             finally:
                 draft.unlink(missing_ok=True)
     except FAILURES as error:

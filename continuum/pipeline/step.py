@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import time
+from dataclasses import replace
+from functools import partial
 
 from continuum.calls import Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
 from continuum.concurrency import Cancellation
-from continuum.errors import BackendError, InvalidRequest, Rejected, describe
+from continuum.errors import BackendError, InvalidRequest, Rejected, describe, warn
 from continuum.keys import exact
 from continuum.metrics.observer import NodeEvent
 from continuum.pipeline.call import Call
@@ -58,11 +60,14 @@ class Step:
 
     def look_up(self) -> Reply | None:
         runtime, call, is_replay = self._runtime, self._call, self._mode is CacheMode.ONLY
-        runtime.catch_up()
+        self._origin = origin = runtime.origin(call.namespace, call.moment)
         self._backend, identity = runtime.models.resolve(call.model, is_replay, call.backend)
         self._context = make_context(runtime, call, identity, self._cancellation)
         self._similar = Similar.attached(runtime, call, identity)
         self._choose_tiers(is_stored=self._choose_draw())
+        origin.model, origin.key = identity, self._key
+        if call.run_origin:
+            origin.moment, origin.notice = call.run_origin.moment, call.run_origin.notice
         if (reply := self._from_memo()) is not None:
             return reply
         self._request = call.request(self._draw)
@@ -113,7 +118,7 @@ class Step:
     def _from_memo(self) -> Reply | None:
         if self._memo is None or not self._reads:
             return None
-        found = self._memo.get(self._key)
+        found = self._memo.find(self._key)
         miss = found if isinstance(found, Reason) else self._why_unusable(found)
         if miss is None and isinstance(found, StoredReply):
             self._memo.count_use(self._key)
@@ -121,7 +126,7 @@ class Step:
             return self._served(found, Tier.MEMO, found.prompt_ids)
         if miss is Reason.FIRST_SEEN and (former := self._runtime.models.former(self._call.model)):
             keys = map(self._make_key, former)
-            if any(isinstance(self._memo.get(key), StoredReply) for key in keys):
+            if any(isinstance(self._memo.find(key), StoredReply) for key in keys):
                 miss = Reason.MODEL_CHANGED
         self._lookups[Tier.MEMO] = TierLookup(Tier.MEMO, miss or Reason.FIRST_SEEN)
         return None
@@ -161,7 +166,9 @@ class Step:
         is_needed_later = self._similar or self._runtime.memory_graph
         request = copy.deepcopy(self._request) if is_needed_later else self._request
         stored = None if self._mode is CacheMode.OFF else self._newest_replies
-        context = self._context._replace(streams=streams, stored_replies=stored)
+        layers = self._runtime.layers if self._context.layers else None
+        own_layers = layers.for_origin(replace(self._origin, key=b"")) if layers else None
+        context = self._context._replace(streams=streams, stored_replies=stored, layers=own_layers)
         return self._backend.submit(request, context)
 
     def commit(self, finished: Finished) -> Reply:
@@ -175,9 +182,11 @@ class Step:
         reply = Reply.from_json(payload)  # exactly what a later hit will give
         objection = self._call.accept and self._objection(Reply.from_json(payload))
         if self._writes and not objection:
-            self._publish(self._request, reply, payload, finished.prompt_ids, seconds)
+            self._origin.run(partial(self._publish, reply, payload, finished.prompt_ids, seconds))
         self._new_record(reply, finished.state, finished)
         self._file(reply)
+        if forgotten := self._origin.forgotten():  # what this call has put in memory goes too
+            self._runtime.drop_from_memory(forgotten)
         if objection:
             raise Rejected(f"accept refused the reply: {objection}", reply)
         return self._succeed(reply)
@@ -202,6 +211,11 @@ class Step:
         if self._call.path is None:
             self._runtime.metrics.count_run()
         self._report(reply.step.seconds, reply.step, None)
+        if reply.finish_reason == "length" and _has_only_thought(reply):
+            warn(
+                f"{self._call.model} spent all its tokens thinking, so its reply has no text; "
+                "raise max_tokens"
+            )
         return reply
 
     def _report(
@@ -214,12 +228,12 @@ class Step:
             self._runtime.tell_observer("on_node", event)
 
     def _newest_replies(self) -> list[StoredReply]:
-        return self._memo.newest(self._call.namespace, NUM_DRAFT_SOURCES) if self._memo else []
+        memo, namespace = self._memo, self._call.namespace
+        newest = memo.read_newest(namespace, NUM_DRAFT_SOURCES) if memo else ()
+        return [entry._replace(request=b"") for entry in newest]
 
-    def _publish(
-        self, request: Request, reply: Reply, payload: bytes, prompt_ids: bytes, seconds: float
-    ) -> None:
-        call, now = self._call, float(self._runtime.clock())
+    def _publish(self, reply: Reply, payload: bytes, prompt_ids: bytes, seconds: float) -> None:
+        call, request, now = self._call, self._request, float(self._runtime.clock())
         expires_at = None if call.ttl is None else now + call.ttl
         owner = (self._key, call.namespace, self._context.identity, self._id)
         entry = StoredReply(*owner, now, expires_at, payload, call.body, prompt_ids, seconds)
@@ -273,10 +287,18 @@ class Step:
         runtime, call, identity = self._runtime, self._call, self._context.identity
         leaves_trace = self._mode is not CacheMode.OFF
         if runtime.memory_graph and leaves_trace:
-            runtime.memory_graph.link(self._key, call.sources, call.namespace, identity)
-        keeps_text = leaves_trace and not reply.step.memo_hit
-        runtime.record(LoggedStep(reply.step, identity, call.body if keeps_text else b""))
+            runtime.memory_graph.link(
+                self._key, call.sources, call.namespace, identity, self._origin
+            )
+        text = call.body if leaves_trace and not reply.step.memo_hit else b""
+        runtime.record(LoggedStep(reply.step, identity, text, self._origin))
         for records in call.records:
             records.append(reply.step)
         if runtime.observer and runtime.hears("on_reply"):
             runtime.tell_observer("on_reply", call.request(self._draw), reply)
+
+
+def _has_only_thought(reply: Reply) -> bool:
+    details = reply.usage.get("completion_tokens_details") or {}
+    has_thought = reply.reasoning or details.get("reasoning_tokens")
+    return bool(has_thought and not reply.text.strip() and not reply.tool_calls)

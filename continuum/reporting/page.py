@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -27,10 +29,10 @@ def render(store: Store, since: float, until: float, prices: Mapping[str, stats.
     history = History(store)
     summary = stats.collect(store, ("tier", "reason"), since, until, prices)
     graphs = {run["id"]: run for run in deque(history.runs(since, until), MAX_BARS)}
-    runs = _group(sorted(history.steps(since, until), key=lambda step: step.started_at), graphs)
+    runs, num_runs = _newest_runs(partial(history.steps, since, until), graphs)
     misses = heapq.nlargest(
         MAX_MISSES,
-        (step for run in runs for step in run["steps"] if step.served_by == "backend"),
+        (step for step in history.steps(since, until) if step.served_by == "backend"),
         key=lambda step: (step.total_tokens - step.tokens_saved + step.output_tokens, step.seconds),
     )
     for step in misses:
@@ -52,7 +54,7 @@ def render(store: Store, since: float, until: float, prices: Mapping[str, stats.
         tiers=TIERS,
         bars=runs[-MAX_BARS:],
         runs=runs[-MAX_RUNS:][::-1],
-        num_runs=len(runs),
+        num_runs=num_runs,
         misses=misses,
         node_width=NODE_WIDTH,
         node_height=NODE_HEIGHT,
@@ -69,34 +71,42 @@ def _moment(timestamp: float) -> str:
     return datetime.fromtimestamp(timestamp).strftime("%Y-%m-%d %H:%M:%S")
 
 
-def _group(steps: list[ReuseStepRecord], graphs: dict[str, Any]) -> list[dict[str, Any]]:
+def _run_of(step: ReuseStepRecord) -> str:
     """A graph's run is a run. So are the single calls of one session, taken together."""
-    members = defaultdict[str, list[ReuseStepRecord]](list, {run: [] for run in graphs})
-    for step in steps:
-        members[step.id.partition("-")[0] if step.run == step.id else step.run].append(step)
-    runs = []
-    for run, own in members.items():
-        tokens = dict.fromkeys(TIERS, 0)
-        for step in own:
-            tokens["backend"] += step.total_tokens - step.tokens_saved
-            tokens[step.tier] += step.tokens_saved
-        calls = [
+    return step.id.partition("-")[0] if step.run == step.id else step.run
+
+
+def _newest_runs(
+    steps: Callable[[], Iterator[ReuseStepRecord]], graphs: dict[str, Any]
+) -> tuple[list[dict[str, Any]], int]:
+    """Oldest first, and how many there are in all. Of their steps it keeps those to be drawn."""
+    starts = {run: graph["started_at"] for run, graph in graphs.items()}
+    for step in steps():
+        run = _run_of(step)
+        starts[run] = min(starts.get(run, step.started_at), step.started_at)
+    runs: dict[str, dict[str, Any]] = {
+        run: {"label": graphs.get(run, {}).get("run_id") or run, "is_graph": run in graphs}
+        | {"started_at": starts[run], "seconds": 0.0, "num_calls": 0, "steps": []}
+        | {"tokens": dict.fromkeys(TIERS, 0), "nodes": graphs.get(run, {}).get("nodes", [])}
+        for run in sorted(starts, key=starts.__getitem__)[-MAX_BARS:]
+    }
+    for step in steps():
+        if own := runs.get(_run_of(step)):
+            own["num_calls"] += 1
+            own["seconds"] = max(own["seconds"], step.started_at + step.seconds - own["started_at"])
+            own["tokens"]["backend"] += step.total_tokens - step.tokens_saved
+            own["tokens"][step.tier] += step.tokens_saved
+            bisect.insort(own["steps"], step, key=lambda step: step.started_at)
+            del own["steps"][MAX_NODES * (4 if own["is_graph"] else 1) :]
+    for own in runs.values():
+        ends = (node["started_at"] + node["seconds"] for node in own["nodes"])
+        own["seconds"] = max([own["seconds"], *(end - own["started_at"] for end in ends)])
+        own["nodes"] = own["nodes"] or [
             {"name": s.node_name, "kind": "llm", "started_at": s.started_at, "seconds": s.seconds}
             | {"needs": [], "step": s.id, "error": None}
-            for s in own
+            for s in own["steps"]
         ]
-        graph = graphs.get(run, {})
-        nodes: list[Any] = graph.get("nodes") or calls
-        started_at = graph.get("started_at") or own[0].started_at
-        seconds = (
-            max((node["started_at"] + node["seconds"] for node in nodes), default=started_at)
-            - started_at
-        )
-        runs.append(
-            {"label": graph.get("run_id") or run, "is_graph": bool(graph), "started_at": started_at}
-            | {"seconds": seconds, "steps": own, "nodes": nodes, "tokens": tokens}
-        )
-    return sorted(runs, key=lambda run: run["started_at"])
+    return list(runs.values()), len(starts)
 
 
 def _drawing(run: dict[str, Any]) -> dict[str, Any]:
@@ -135,7 +145,7 @@ def _drawing(run: dict[str, Any]) -> dict[str, Any]:
         heights[node["column"]] = node["y"] + NODE_HEIGHT + ROW_GAP
     return {
         "placed": placed,
-        "num_nodes": len(shown),
+        "num_nodes": len(shown) if is_graph else run["num_calls"],
         "width": max((node["x"] + NODE_WIDTH for node in placed), default=1),
         "height": max(heights.values(), default=1),
     }

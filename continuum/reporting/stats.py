@@ -23,6 +23,7 @@ _TABLES = {
     "memory_graph": schema.memories,
     "journal": schema.journal,
     "history": schema.steps,
+    "requests": schema.pieces,
 }
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -65,7 +66,7 @@ def parse_prices(texts: Iterable[str]) -> dict[str, Price]:
     return prices
 
 
-@dataclass
+@dataclass(slots=True)
 class Totals:
     calls: int = 0
     hits: int = 0
@@ -143,10 +144,8 @@ class Stats:
     stored: list[Stored]
 
     def to_dict(self) -> dict[str, Any]:
-        groups = {
-            f"by_{grouping}": {label: totals.to_dict() for label, totals in group.items()}
-            for grouping, group in self.groups.items()
-        }
+        """Its groups keep their `Totals`, which are many and small, until they are printed."""
+        groups = {f"by_{grouping}": group for grouping, group in self.groups.items()}
         return {
             **self.totals.to_dict(),
             **groups,
@@ -169,6 +168,7 @@ def collect(
             if (label := GROUPINGS[grouping](step)) is not None:
                 group[label].add(step, price)
     plain = {grouping: dict(group) for grouping, group in groups.items()}
-    held = {tier: store.totals(table) for tier, table in _TABLES.items()}
+    tables = store.tables()
+    held = {tier: store.totals(table) for tier, table in _TABLES.items() if table in tables}
     stored = [Stored(tier, count, size) for tier, (count, size) in held.items()]
     return Stats(totals, plain, history.evictions(since, until), stored)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -60,11 +61,15 @@ class FolderBlobs:
     def beside(cls, database: Path) -> FolderBlobs:
         return cls(database.with_name(database.name + ".tensors"))
 
-    def lock(self, name: str, *, shared: bool = False) -> FileLock:
-        return FileLock(self.folder / f"{name}.lock", shared=shared)
+    def lock(self, name: str) -> FileLock:
+        return FileLock(self.folder / f"{name}.lock")
+
+    def turn(self, timeout: float = math.inf) -> FileLock:
+        """Held by whoever writes to the file beside this folder, or replaces it."""
+        return FileLock(self.folder / "turn.lock", timeout=timeout)
 
     def writing(self, name: str = "") -> FileLock:
-        return self.lock("write", shared=True)
+        return FileLock(self.folder / "write.lock", shared=True)
 
     def path(self, name: str) -> Path:
         # Names come from rows that may be damaged; none may lead out of the folder.
@@ -108,9 +113,12 @@ class FolderBlobs:
         """Removes what dead processes left. Unless told to wait, it gives way to a live writer."""
         if not self.folder.is_dir():
             return
-        if (lock := self.lock("write")).acquire(wait=wait):
-            try:
+        for path in self.folder.glob("call-*.lock"):
+            with closing(self.lock(path.stem)) as lock:
+                lock.try_acquire()
+        with closing(self.lock("write")) as lock:
+            if wait:
+                lock.acquire()
+            if wait or lock.try_acquire():
                 for path in self.orphans(live_names()):
                     path.unlink(missing_ok=True)
-            finally:
-                lock.release()

@@ -1,7 +1,8 @@
 """Keeps the file, its log and the tensors within the disk budget.
 
 Replies and segments are ranked by GreedyDual-Size-Frequency: an entry's priority is the lowest
-one at its last use, plus its uses times the tokens that it saves for each byte.
+one at its last use, plus its uses times the tokens that it saves for each byte. A reply's bytes
+are its own and those of the pieces that were new with it.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ from sqlalchemy import (
 )
 
 from continuum.calls import Reason
-from continuum.store.opening import PAGE_BYTES
+from continuum.store import pieces
+from continuum.store.chunks import Reference
 from continuum.store.schema import (
     departures,
     edges,
@@ -69,11 +71,11 @@ def file_bytes(connection: Connection) -> int:
     """What the rows take. In PostgreSQL, that leaves out its indexes and dead rows."""
     if connection.dialect.name == "postgresql":
         return table_bytes(connection, sizes)
-    pages, free = (
+    pages, free, page_bytes = (
         connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
-        for name in ("page_count", "freelist_count")
+        for name in ("page_count", "freelist_count", "page_size")
     )
-    return int(pages - free) * PAGE_BYTES
+    return int((pages - free) * page_bytes)
 
 
 def table_bytes(connection: Connection, table: Table) -> int:
@@ -95,11 +97,6 @@ def _floor(connection: Connection, table: Table) -> float:
 
 def worth_of(saves_tokens: int, size_bytes: int) -> float:
     return max(1, saves_tokens) / size_bytes
-
-
-def reply_priority(worth: ColumnElement[Any]) -> ColumnElement[Any]:
-    """Of a new reply, as the database works it out."""
-    return func.coalesce(_LOWEST[replies].correlate(None).scalar_subquery(), 0.0) + worth
 
 
 def standing(
@@ -136,7 +133,7 @@ def drop_segments(connection: Connection, names: Iterable[str]) -> list[str]:
 
 def keep_newest(connection: Connection, table: Table, count: int) -> None:
     newest = connection.scalar(select(func.max(table.c.id))) or 0
-    connection.execute(delete(table).where(table.c.id <= newest - count))
+    pieces.delete_rows(connection, table, table.c.id <= newest - count)
 
 
 def count_evictions(
@@ -161,6 +158,7 @@ class Trim:
 
     def __post_init__(self) -> None:
         self._segment_bytes = table_bytes(self.connection, segments)
+        self._last_batch = Counter[Table]()
         self._limit = int((self.disk_bytes - log_bytes(self.disk_bytes)) * 0.99)
 
     def _excess(self) -> int:
@@ -193,6 +191,7 @@ class Trim:
                 over = table_bytes(self.connection, table) - int(self.disk_bytes * share)
                 while over > 0 and (freed := self._evict_rows(table, over)):
                     over -= freed
+            self._limit_lone_requests()
             self._evict_segments(())
             for table in (replies, questions, memories, edges, runs, steps, journal):
                 while (excess := self._excess()) > 0 and self._evict_rows(table, excess):
@@ -212,20 +211,43 @@ class Trim:
             self.removed[segments.name] += 1
             count_evictions(self.connection, {"layer_kv": 1}, self.now, self.disk_bytes)
 
+    def _limit_lone_requests(self) -> None:
+        """Holds the requests that only history has to its share, as if they shared nothing."""
+        is_lone = ~exists().where(replies.c.key == steps.c.key)
+        query = select(steps.c.id, *pieces.references(steps)).where(is_lone)
+        room = self.disk_bytes * _SHARES[steps]
+        for number, request in self.connection.execute(query.order_by(steps.c.id.desc())).all():
+            if (reference := Reference.read(request)) and (room := room - reference.length) < 0:
+                self._drop_requests(steps.c.id == number)
+
+    def _drop_requests(self, condition: ColumnElement[bool]) -> None:
+        for row in self.connection.execute(select(steps).where(condition)).mappings().all():
+            pieces.clear(self.connection, steps, row, ["request"])
+
     def _evict_rows(self, table: Table, wanted_bytes: int) -> int:
+        """Returns their own bytes. With their pieces they may free far more, or nothing more, so
+        a batch starts as small as could do, and doubles for as long as it does not.
+        """
         order = [table.c.priority, table.c.id] if table is replies else [table.c.id]
-        columns = [table.c[name] for name in ("id", "key", "size_bytes") if name in table.c]
-        rows, freed = [], 0
-        for row in self.connection.execute(select(*columns).order_by(*order).limit(_BATCH)).all():
-            if freed < wanted_bytes:
-                rows.append(row)
-                freed += max(1, row.size_bytes) if isinstance(row.size_bytes, int) else 1
+        columns = [table.c[n] for n in ("id", "key", "step_id", "size_bytes") if n in table.c]
+        query = select(*columns, *pieces.references(table)).order_by(*order).limit(_BATCH)
+        rows, own_bytes, shared_bytes = list[Any](), 0, 0
+        for row in self.connection.execute(query).all():
+            may_do = own_bytes + shared_bytes >= wanted_bytes
+            if own_bytes >= wanted_bytes or (may_do and len(rows) >= 2 * self._last_batch[table]):
+                break
+            rows.append(row)
+            own_bytes += max(1, row.size_bytes) if isinstance(row.size_bytes, int) else 1
+            shared_bytes += sum(r.length for r in map(Reference.read, row[len(columns) :]) if r)
+        self._last_batch[table] = len(rows)
+        if table is replies and shared_bytes:  # or their steps would keep the pieces
+            self._drop_requests(steps.c.step_id.in_({row.step_id for row in rows} - {""}))
         if rows:
             self._delete(table, rows, Reason.EVICTED)
-        return freed
+        return own_bytes
 
     def _delete(self, table: Table, rows: Collection[Any], reason: Reason) -> None:
-        self.connection.execute(delete(table).where(table.c.id.in_([row.id for row in rows])))
+        pieces.delete_rows(self.connection, table, table.c.id.in_([row.id for row in rows]))
         self.removed[table.name] += len(rows)
         if reason is Reason.EVICTED and (tier := _TIERS.get(table)):
             count_evictions(self.connection, {tier: len(rows)}, self.now, self.disk_bytes)

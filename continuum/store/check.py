@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import orjson
 from sqlalchemy import (
     ColumnElement,
+    Connection,
     Integer,
     RowMapping,
     Table,
     and_,
     delete,
-    insert,
     literal_column,
     select,
     tuple_,
@@ -23,16 +23,18 @@ from sqlalchemy import (
 
 from continuum.context.spec import StateSpec
 from continuum.errors import StoreError
-from continuum.store import budget, opening
+from continuum.store import budget, holders, salvage, schema
+from continuum.store.addresses import Location
 from continuum.store.blobs import FolderBlobs
-from continuum.store.connections import FAILURES, SqliteChannel, Writing, cause_of
+from continuum.store.connections import FAILURES, Writing, cause_of, is_damage
+from continuum.store.opening import Damaged
 from continuum.store.reading import Reader
-from continuum.store.schema import is_intact, metadata, segments, states
+from continuum.store.schema import is_intact, segments, states
 from continuum.store.shared_blobs import SharedBlobs
 from continuum.store.store import Store
 
 _ROWID = literal_column("rowid", Integer).label("rowid")
-_BATCH = 256
+_SERVER_BATCH = 64
 
 
 @dataclass
@@ -43,44 +45,76 @@ class Findings:
     orphans: int = 0
     """Blobs that a killed writer left. They do no harm, and are collected in time."""
     fixed: bool = False
+    kept_aside: str | None = None
+    """The damaged file, if a new one has taken its place."""
 
 
-def check(
-    store: Store, *, fix: bool = False, on_row: Callable[[], object] = lambda: None
-) -> Findings:
+def check_at(location: Location, *, fix: bool, on_row: Callable[[], object] = tuple) -> Findings:
+    """Also of a file that is too damaged to be opened. Nothing is written to such a file."""
     findings = Findings()
-    verdict = _file_verdict(store) if store.path else "ok"
-    if verdict != "ok":
-        findings.problems.append(f"the SQLite file is damaged: {verdict}")
+    try:
+        with Store.open(location, readonly=True) as store:
+            if store.path and (fault := _file_fault(store)):
+                raise Damaged(store.path, fault)
+    except Damaged as damage:
+        findings.problems.append(f"the SQLite file is damaged: {damage.cause}")
         if not fix:
             return findings
+        try:
+            with FolderBlobs.beside(damage.path).turn():
+                findings.kept_aside = str(salvage.rebuild(damage.path))
+        except FAILURES as error:
+            raise StoreError(f"{damage.path} could not be mended: {cause_of(error)}") from error
+    with Store.open(location, readonly=not fix, create=False) as store:
+        return _check(store, findings, fix, on_row)
+
+
+def _file_fault(store: Store) -> str:
+    assert store.path
     try:
-        if verdict != "ok":
-            _rebuild(store)
+        with store.writer.reading() as connection:
+            verdict = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()
+        with store.path.open("rb") as file:
+            is_writable = file.read(19)[18] <= 2  # which SQLite's own check passes over
+    except FAILURES as error:
+        if not is_damage(error):
+            raise StoreError(f"{store.name} could not be checked: {cause_of(error)}") from error
+        return cause_of(error)
+    if verdict != "ok":
+        return " ".join(str(verdict).split())
+    return "" if is_writable else "its header forbids writing"
+
+
+def _check(store: Store, findings: Findings, fix: bool, on_row: Callable[[], object]) -> Findings:
+    try:
         if fix and isinstance(store.blobs, SharedBlobs) and store.blobs.location:
             store.blobs.place().create()  # in case the folder itself was lost
-        _check_rows(store, findings, fix, on_row)
+        tables = store.tables()
+        if fix:
+            with store.writer.transaction(Writing.AT_LENGTH) as connection:
+                _check_rows(connection, tables, findings, fix)
+        else:
+            with store.writer.snapshot() as connection:
+                _check_rows(connection, tables, findings, fix)
+        bad_segments = dict(_unsound_segments(store, on_row))
+        findings.problems += [f"segment {name} {why}" for name, why in bad_segments.items()]
+        findings.orphans = store.database.count_orphans()
+        if fix:
+            store.writer.write(partial(budget.drop_segments, names=bad_segments), Writing.AT_LENGTH)
+            store.collect_orphans(wait=True)
+            store.database.compact()
     except FAILURES as error:
         raise StoreError(f"{store.name} could not be checked: {cause_of(error)}") from error
     findings.fixed = fix and bool(findings.problems)
     return findings
 
 
-def _file_verdict(store: Store) -> object:
-    try:
-        with store.writer.reading() as connection:
-            return connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()
-    except FAILURES as error:
-        return cause_of(error)
-
-
-def _server_rows(store: Store, table: Table) -> Iterator[RowMapping]:
-    query = first = select(table).order_by(*table.primary_key).limit(_BATCH)
-    while True:
-        with store.writer.reading() as connection:
-            rows = connection.execute(query).mappings().all()
-        if not rows:
-            return
+def _rows(connection: Connection, table: Table) -> Iterator[RowMapping]:
+    if connection.dialect.name == "sqlite":
+        yield from connection.execute(select(_ROWID, table)).mappings()
+        return
+    query = first = select(table).order_by(*table.primary_key).limit(_SERVER_BATCH)
+    while rows := connection.execute(query).mappings().all():
         yield from rows
         last = tuple(rows[-1][column.name] for column in table.primary_key)
         query = first.where(tuple_(*table.primary_key) > last)
@@ -95,93 +129,50 @@ def _identify(table: Table, row: RowMapping) -> tuple[object, ColumnElement[bool
     return name.hex() if isinstance(name, bytes) else name, condition
 
 
-def _file_rows(store: Store, table: Table) -> Iterator[RowMapping]:
-    """Every readable row, with its rowid. Unreadable stretches are stepped over."""
-    last, stride = 0, 0
-    while last < 2**62:
-        query = select(_ROWID, table).where(last < _ROWID).order_by(_ROWID)
-        try:
-            with store.writer.reading() as connection:
-                rows = connection.execute(query.limit(1 if stride else _BATCH)).mappings().all()
-        except FAILURES:
-            last, stride = last + stride, stride + 1 + stride // 16
-            continue
-        if not rows:
-            return
-        yield from rows
-        last, stride = max(last + 1, rows[-1]["rowid"]), 0
-
-
-def _check_rows(store: Store, findings: Findings, fix: bool, on_row: Callable[[], object]) -> None:
-    bad_rows: list[tuple[Table, ColumnElement[bool]]] = []
-    owners: dict[str, RowMapping] = {}
-    items: list[RowMapping] = []
-    for table in metadata.sorted_tables:
-        for row in (_file_rows if store.path else _server_rows)(store, table):
+def _check_rows(connection: Connection, tables: list[Table], findings: Findings, fix: bool) -> None:
+    def intact_rows(table: Table) -> Iterator[RowMapping]:
+        damaged = []
+        for row in _rows(connection, table):
             findings.checked[table.name] += 1
-            if not is_intact(table, row):
+            if is_intact(table, row):
+                yield row
+            else:
                 name, condition = _identify(table, row)
                 findings.problems.append(f"row {name} of {table.name} fails its checksum")
-                bad_rows.append((table, condition))
-            elif table is segments:
-                owners[row["name"]] = row
-            elif table is states:
-                items.append(row)
-    bad_segments = _unsound_segments(store, owners, items, on_row)
-    findings.problems += [f"segment {name} {why}" for name, why in bad_segments.items()]
-    findings.orphans = store.database.count_orphans()
-    if fix:
-        with store.writer.transaction(Writing.AT_LENGTH) as connection:
-            for table, condition in bad_rows:
-                connection.execute(delete(table).where(condition))
-            budget.drop_segments(connection, bad_segments)
-        store.collect_orphans(wait=True)
-        store.database.compact()
+                damaged.append(condition)
+        for condition in damaged if fix else ():
+            connection.execute(delete(table).where(condition))
+
+    if schema.pieces in tables:
+        tables = [t for t in tables if t is not schema.pieces and t not in schema.SHARED_COLUMNS]
+        findings.problems.extend(holders.audit(intact_rows, connection if fix else None))
+    for table in tables:
+        sum(1 for _ in intact_rows(table))
 
 
-def _unsound_segments(
-    store: Store,
-    owners: dict[str, RowMapping],
-    items: list[RowMapping],
-    on_row: Callable[[], object],
-) -> dict[str, str]:
-    items.sort(key=lambda row: (row["segment"], row["offset_bytes"]))
-    reader, faults, listed_bytes = Reader(store.blobs, items), dict[str, str](), Counter[str]()
-    known = {row["key"] for row in items if not row["is_checkpoint"]}
-    known |= {StateSpec(*orjson.loads(o["spec"])).root_key(o["namespace"]) for o in owners.values()}
-    for number, row in enumerate(items):
+def _unsound_segments(store: Store, on_row: Callable[[], object]) -> Iterator[tuple[str, str]]:
+    names = select(segments.c.name).union(select(states.c.segment))
+    for name in [row["name"] for row in store.ask(names)]:
+        # Again, since another process may have evicted it amid the reading.
+        if _segment_fault(store, name, on_row) and (why := _segment_fault(store, name, tuple)):
+            yield name, why
+
+
+def _segment_fault(store: Store, name: str, on_row: Callable[[], object]) -> str:
+    own = select(states).where(states.c.segment == name).order_by(states.c.offset_bytes)
+    owners = store.intact(segments, select(segments).where(segments.c.name == name))
+    items = store.intact(states, own)
+    if not owners:
+        return "has lost its own row" if items else ""
+    reader, listed_bytes = Reader(store.blobs, items), 0
+    for number in range(len(items)):
         on_row()
-        name, data = row["segment"], reader.read(number)
-        listed_bytes[name] += len(data or b"")
-        if name not in owners:
-            faults[name] = "has lost its own row"
-        elif data is None:
-            faults[name] = "is missing, cut short or altered"
-        elif row["parent_key"] not in known:
-            faults.setdefault(name, "has lost its prefix")
-    for name, owner in owners.items():
-        if listed_bytes[name] != owner["size_bytes"]:
-            faults.setdefault(name, "has lost rows")
-    # Another process may have added or evicted a segment while the tables were being read.
-    now = {row["name"] for row in store.rows(select(segments.c.name))}
-    return {name: why for name, why in faults.items() if (name in now) == (name in owners)}
-
-
-def _rebuild(store: Store) -> None:
-    """Copies the intact rows to a new file, and that over the old in one transaction."""
-    assert store.path
-    with FolderBlobs.beside(store.path).writing():
-        draft = opening.create_beside(store.path)
-        try:
-            with closing(SqliteChannel(draft)) as target:
-                with target.transaction() as connection:
-                    for table in metadata.sorted_tables:
-                        for row in filter(
-                            lambda row: is_intact(table, row), _file_rows(store, table)
-                        ):
-                            values = {column.name: row[column.name] for column in table.columns}
-                            connection.execute(insert(table).prefix_with("OR IGNORE"), values)
-                with target.driver() as source, store.writer.driver() as destination:
-                    source.backup(destination)
-        finally:
-            draft.unlink()
+        if (data := reader.read(number)) is None:
+            return "is missing, cut short or altered"
+        listed_bytes += len(data)
+    root = StateSpec(*orjson.loads(owners[0]["spec"])).root_key(owners[0]["namespace"])
+    pages = {row["key"] for row in items if not row["is_checkpoint"]}
+    for key in {row["parent_key"] for row in items} - pages - {root}:
+        if not store.intact(states, select(states).filter_by(key=key, is_checkpoint=0)):
+            return "has lost its prefix"
+    return "" if listed_bytes == owners[0]["size_bytes"] else "has lost rows"

@@ -18,12 +18,8 @@ class Database(Protocol):
     readonly: bool
     rides_outages: bool
     """Whether its users go on without it while it is away, or get the error."""
-    finds_at_once: bool
-    """Whether `finder` and a try at a `lock` wait for no network, writer or long query."""
-
-    @property
-    def finder(self) -> Channel:
-        """For lookups by key."""
+    num_replacements: int
+    """How often another file has taken the place of the one that was opened."""
 
     @property
     def reader(self) -> Channel: ...
@@ -53,7 +49,13 @@ class Database(Protocol):
     def collect_orphans(self, *, wait: bool) -> None:
         """Unless told to wait, it may leave them for later."""
 
+    def attend(self, *, create: bool) -> bool:
+        """Recovers from an accident to its files. False if they are gone, and not to be made."""
+
     def compact(self) -> None: ...
+
+    def erase_deleted(self) -> None:
+        """Leaves no trace of deleted rows in its files, or warns of where one may be."""
 
     def size_bytes(self) -> int:
         """Of rows and tensors."""

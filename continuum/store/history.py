@@ -5,18 +5,20 @@ from __future__ import annotations
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import Connection, Integer, RowMapping, Table, func, insert, select
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.compiler import SQLCompiler
-from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy import Connection, RowMapping, Table, func, insert, select
 
 from continuum.calls import ReuseStepRecord, dump_steps, load_steps
-from continuum.concurrency import ForkSafe
-from continuum.store import budget
+from continuum.concurrency import ForkSafe, start_thread
+from continuum.scope import Origin
+from continuum.store import budget, pieces, records
+from continuum.store.chunks import Tree
+from continuum.store.forgettings import Fence
 from continuum.store.schema import evictions, runs, sealed, steps
 from continuum.store.store import Store
 from continuum.stored import LoggedStep
@@ -28,17 +30,11 @@ MAX_PENDING_BYTES = 32 << 20
 _RECORD_BYTES = 600
 
 
-class _Position(FunctionElement[int]):
-    """Where in some bytes others first occur, counting from 1."""
-
-    type, inherit_cache = Integer(), True
-
-
-@compiles(_Position)
-def _write_position(element: _Position, compiler: SQLCompiler, **options: Any) -> str:
-    whole, part = (compiler.process(clause, **options) for clause in element.clauses)
-    is_sqlite = compiler.dialect.name == "sqlite"
-    return f"instr({whole}, {part})" if is_sqlite else f"position({part} IN {whole})"
+class _Row(NamedTuple):
+    values: dict[str, Any]
+    """Yet to be sealed."""
+    trees: Mapping[str, Tree]
+    origin: Origin | None
 
 
 class History(ForkSafe):
@@ -46,14 +42,14 @@ class History(ForkSafe):
         """`memory_evictions` is a live count by tier, whose growth is recorded."""
         super().__init__()
         self._store = store
-        self._piece_bytes = min(store.disk_bytes // 64, 1 << 20)
+        self._batch_bytes = min(store.disk_bytes // 64, 1 << 20)
         """The most to write at once, so that a small store can make room in between."""
         self._evictions = {} if memory_evictions is None else memory_evictions
         self.after_fork()
 
     def after_fork(self) -> None:
         self._steps: list[LoggedStep] = []
-        self._runs: list[dict[str, Any]] = []
+        self._runs: list[_Row] = []
         self._pending_bytes = 0
         self._recorded_evictions = Counter(self._evictions)
         self._timer: threading.Timer | None = None
@@ -63,21 +59,28 @@ class History(ForkSafe):
         with self.lock:
             if size_bytes := len(logged.request):
                 self._pending_bytes += size_bytes
-                if self._pending_bytes > MAX_PENDING_BYTES or size_bytes > self._piece_bytes:
+                if (
+                    self._pending_bytes > MAX_PENDING_BYTES
+                    or size_bytes > self._store.disk_bytes // 64
+                ):
                     logged = logged._replace(request=b"")
             self._queue(self._steps, logged)
 
-    def add_run(self, run: dict[str, Any]) -> None:
+    def add_run(self, run: dict[str, Any], origin: Origin | None = None) -> None:
+        record = orjson.dumps(run)
+        row = {"namespace": run["namespace"], "started_at": float(run["started_at"])}
+        row |= {"size_bytes": len(record) + 100, "record": record}
         with self.lock:
-            self._queue(self._runs, run)
+            self._queue(self._runs, _Row(row, {}, origin))
 
     def _queue(self, pending: list[Any], item: object) -> None:
         if len(pending) < MAX_PENDING and not self._store.readonly:
-            pending.append(item)
             if self._timer is None:
-                self._timer = threading.Timer(DELAY_SECONDS, self.flush)
-                self._timer.name, self._timer.daemon = "continuum-history", False
-                self._timer.start()
+                timer = threading.Timer(DELAY_SECONDS, self.flush)
+                timer.name, timer.daemon = "continuum-history", False
+                start_thread(timer)
+                self._timer = timer
+            pending.append(item)
 
     def flush(self) -> None:
         with self._flushing:
@@ -88,30 +91,31 @@ class History(ForkSafe):
                     self._timer.cancel()
                 self._timer = None
             self._insert(steps, self._step_rows(new_steps))
-            self._insert(runs, map(_run_row, new_runs))
+            self._insert(runs, iter(new_runs))
             if new_steps or new_runs:
                 self._store.write(self._save_counts)
 
-    def _step_rows(self, pending: list[LoggedStep]) -> Iterator[dict[str, Any]]:
+    def _step_rows(self, pending: list[LoggedStep]) -> Iterator[_Row]:
         """Memo hits share rows: a row of its own would cost more than the hit did."""
-        hits = defaultdict[tuple[str, str], list[ReuseStepRecord]](list)
-        for step, model, request in pending:
+        hits = defaultdict[object, list[LoggedStep]](list)
+        for logged in pending:
+            step, model, request, origin = logged
             if step.served_by == "memo":
-                hits[step.namespace, model].append(step)
+                hits[step.namespace, model, origin and origin.notice].append(logged)
             else:
-                yield _step_row([step], model, step.id, bytes.fromhex(step.key), request)
-        size = max(1, min(256, self._piece_bytes // _RECORD_BYTES))
-        for (_, model), records in hits.items():
-            for first in range(0, len(records), size):
-                yield _step_row(records[first : first + size], model, "", b"", b"")
+                yield _step_row([logged], step.id, bytes.fromhex(step.key), request)
+        size = max(1, min(256, self._batch_bytes // _RECORD_BYTES))
+        for alike in hits.values():
+            for first in range(0, len(alike), size):
+                yield _step_row(alike[first : first + size], "", b"", b"")
 
-    def _insert(self, table: Table, rows: Iterator[dict[str, Any]]) -> None:
+    def _insert(self, table: Table, rows: Iterator[_Row]) -> None:
         for first in rows:
-            piece, size_bytes = [first], first["size_bytes"]
-            while size_bytes < self._piece_bytes and (row := next(rows, None)):
-                piece.append(row)
-                size_bytes += row["size_bytes"]
-            self._store.write(partial(_append, table, piece), size_bytes)
+            batch, size_bytes = [first], first.values["size_bytes"]
+            while size_bytes < self._batch_bytes and (row := next(rows, None)):
+                batch.append(row)
+                size_bytes += row.values["size_bytes"]
+            self._store.write(partial(_append, table, batch), size_bytes)
 
     def _save_counts(self, connection: Connection) -> None:
         evicted = Counter(dict(self._evictions)) - self._recorded_evictions
@@ -121,27 +125,34 @@ class History(ForkSafe):
 
     def find(self, step_id: str) -> LoggedStep | None:
         self.flush()
-        among_hits = _Position(steps.c.records, b'"id":' + orjson.dumps(step_id)) > 0
-        for condition in (steps.c.step_id == step_id, (steps.c.step_id == "") & among_hits):
-            rows = self._store.intact(steps, select(steps).where(condition)) if step_id else []
-            for logged in (logged for row in rows for logged in _logged(row)):
-                if logged.step.id == step_id:
-                    return logged
+        wanted = b'"id":' + orjson.dumps(step_id)
+        for own_id in (step_id, "") if step_id else ():
+            for row in self._store.scan(steps, steps.c.step_id == own_id, newest_first=True):
+                found = (
+                    load_steps(json) if wanted in (json := records.inflate(row["records"])) else ()
+                )
+                for step in (step for step in found if step.id == step_id):
+                    request = pieces.PieceReader(self._store.intact).read(row["request"])
+                    return LoggedStep(step, row["model"], request)
         return None
 
-    def before(self, step: ReuseStepRecord, count: int) -> list[LoggedStep]:
+    def before(self, step: ReuseStepRecord, count: int) -> Iterator[LoggedStep]:
         """The newest steps of its namespace that began before this one and kept their requests."""
-        query = select(steps).where(
+        rows = self._store.scan(
+            steps,
             steps.c.namespace == step.namespace,
             steps.c.started_at < step.started_at,
-            steps.c.request != b"",
+            func.length(steps.c.request) > 0,
+            newest_first=True,
         )
-        rows = self._store.intact(steps, query.order_by(steps.c.id.desc()).limit(count))
-        return [logged for row in rows for logged in _logged(row)]
+        reader = pieces.PieceReader(self._store.intact)
+        for row in islice(rows, count):
+            if request := reader.read(row["request"]):
+                yield LoggedStep(_records(row)[0], row["model"], request)
 
     def steps(self, since: float = 0, until: float = 1e18) -> Iterator[ReuseStepRecord]:
-        records = (step for row in self._store.scan(steps) for step in load_steps(row["records"]))
-        return (step for step in records if since <= step.started_at <= until)
+        found = (step for row in self._store.scan(steps) for step in _records(row))
+        return (step for step in found if since <= step.started_at <= until)
 
     def runs(self, since: float = 0, until: float = 1e18) -> Iterator[dict[str, Any]]:
         rows = self._store.scan(runs, runs.c.started_at.between(since, until))
@@ -154,36 +165,35 @@ class History(ForkSafe):
         return counts
 
 
-def _append(table: Table, rows: list[dict[str, Any]], connection: Connection) -> None:
+def _append(table: Table, rows: list[_Row], connection: Connection) -> None:
     newest = connection.scalar(select(func.max(table.c.id))) or 0
-    for row in rows:
-        newest = row["id"] = newest + row.get("num_steps", 1)
-    connection.execute(insert(table), rows)
+    fence = Fence(connection, min((row.origin.notice for row in rows if row.origin), default=0))
+    kept = []
+    for values, trees, origin in rows:
+        if not (origin and fence.covering(origin)):
+            newest += values.get("num_steps", 1)
+            pieces.share(connection, values := {**values, "id": newest}, trees)
+            kept.append(sealed(table, **values))
+    if kept:
+        connection.execute(insert(table), kept)
 
 
-def _logged(row: RowMapping) -> list[LoggedStep]:
-    return [LoggedStep(step, row["model"], row["request"]) for step in load_steps(row["records"])]
+def _records(row: RowMapping) -> list[ReuseStepRecord]:
+    return load_steps(records.inflate(row["records"]))
 
 
-def _step_row(
-    records: list[ReuseStepRecord], model: str, step_id: str, key: bytes, request: bytes
-) -> dict[str, Any]:
-    data = dump_steps(records)
-    return sealed(
-        steps,
-        step_id=step_id,
-        key=key,
-        namespace=records[0].namespace,
-        model=model,
-        started_at=float(records[0].started_at),
-        num_steps=len(records),
-        size_bytes=len(data) + len(request) + 200,
-        records=data,
-        request=request,
-    )
-
-
-def _run_row(run: dict[str, Any]) -> dict[str, Any]:
-    record = orjson.dumps(run)
-    owner = {"namespace": run["namespace"], "started_at": float(run["started_at"])}
-    return sealed(runs, size_bytes=len(record) + 100, record=record, **owner)
+def _step_row(alike: list[LoggedStep], step_id: str, key: bytes, request: bytes) -> _Row:
+    step, model, _, origin = alike[0]
+    data = records.deflate(dump_steps([logged.step for logged in alike]))
+    values = {
+        "step_id": step_id,
+        "key": key,
+        "namespace": step.namespace,
+        "model": model,
+        "started_at": float(step.started_at),
+        "num_steps": len(alike),
+        "size_bytes": len(data) + len(request) + 200,
+        "records": data,
+        "request": request,
+    }
+    return _Row(values, pieces.trees_of(steps, values), origin and replace(origin, key=key))

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from sqlalchemy import select
 
 from continuum.errors import StoreError
 from continuum.store.connections import Writing
 from continuum.store.outage import Away
-from continuum.store.schema import journal, sealed
-from continuum.store.statements import Addition
+from continuum.store.schema import journal
 from continuum.store.store import Store
-
-_ADD = Addition(journal)
 
 
 class Journal:
@@ -44,6 +39,6 @@ class Journal:
             "size_bytes": size_bytes,
             "value": value,
         }
-        add = partial(_ADD.run, sealed(journal, **row))
-        if self.store.write(add, size_bytes, Writing.AT_ONCE) is False:
-            self.store.write(lambda db: self.store.replace(db, journal, **row))
+        self.store.write(
+            lambda db: self.store.replace(db, journal, **row), size_bytes, Writing.BESIDE
+        )

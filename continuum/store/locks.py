@@ -1,20 +1,22 @@
-"""Locks between processes, which the system frees when their holder dies."""
+"""Locks between processes, which the system frees when their holder dies.
+
+They belong to an open file and not to the process, so no other use of the file can drop them.
+"""
 
 from __future__ import annotations
 
 import fcntl
+import math
 import os
-import threading
-import weakref
+import time
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import Protocol, Self
+from weakref import WeakSet
 
-from xxhash import xxh3_64_intdigest
-
-_held: set[FileLock] = set()
-_lock_files: weakref.WeakValueDictionary[tuple[int, int], LockFile] = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+_MAX_PAUSE_SECONDS = 0.01
+_open_files: WeakSet[FileIO] = WeakSet()
 
 
 class Lock(Protocol):
@@ -33,49 +35,53 @@ class NoLock:
         pass
 
 
-def _open(path: Path) -> int:
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-
-
 class FileLock:
     """An exclusive holder removes the file as it lets go."""
 
-    def __init__(self, path: Path | str, *, shared: bool = False) -> None:
-        self._path, self._shared = Path(path), shared
-        self._descriptor: int | None = None
-
-    def acquire(self, *, wait: bool = True) -> bool:
-        mode = (fcntl.LOCK_SH if self._shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
-        while True:
-            self._descriptor = _open(self._path)
-            _held.add(self)
-            try:
-                fcntl.flock(self._descriptor, mode)
-                with suppress(FileNotFoundError):  # the last holder removed it: lock the next one
-                    if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
-                        return True
-            except BaseException as error:
-                self._close()
-                if isinstance(error, BlockingIOError):
-                    return False
-                raise
-            self._close()
+    def __init__(self, path: Path, *, shared: bool = False, timeout: float = math.inf) -> None:
+        self._path, self._shared, self._timeout = path, shared, timeout
+        self._file: FileIO | None = None
 
     def try_acquire(self) -> bool:
-        return self.acquire(wait=False)
+        mode = fcntl.LOCK_SH if self._shared else fcntl.LOCK_EX
+        while True:
+            self._path.parent.mkdir(mode=0o700, exist_ok=True)
+            file = FileIO(self._path, "a", opener=lambda path, flags: os.open(path, flags, 0o600))
+            try:
+                _open_files.add(file)
+                fcntl.flock(file, mode | fcntl.LOCK_NB)
+                if self._is_in_place(file):  # else the last holder removed it: lock the next one
+                    self._file = file
+                    return True
+            except BlockingIOError:
+                return False
+            finally:
+                if self._file is not file:
+                    file.close()
+
+    def _is_in_place(self, file: FileIO) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(file.fileno()), self._path.stat())
+        return False
+
+    def acquire(self) -> None:
+        deadline, pause = time.monotonic() + self._timeout, _MAX_PAUSE_SECONDS / 64
+        while not self.try_acquire():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another process has held it for {self._timeout:g} s")
+            time.sleep(pause := min(2 * pause, _MAX_PAUSE_SECONDS))
 
     def release(self) -> None:
-        if self._descriptor is not None and not self._shared:
-            with suppress(OSError):
-                self._path.unlink()
-        self._close()
+        """May be repeated, also after it was interrupted."""
+        if (file := self._file) and not file.closed:
+            try:
+                if not self._shared and self._is_in_place(file):
+                    with suppress(OSError):
+                        self._path.unlink()
+            finally:
+                file.close()
 
-    def _close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        _held.discard(self)
-        if descriptor is not None:
-            os.close(descriptor)
+    close = release
 
     def __enter__(self) -> Self:
         self.acquire()
@@ -85,62 +91,10 @@ class FileLock:
         self.release()
 
 
-class LockFile:
-    """An empty file that stays open, each byte of which is a lock.
-
-    Taking one costs a fifth of a `FileLock`. The system counts these locks by process, and drops
-    them all when any descriptor of the file is closed, so a process opens each file once, by `at`.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self.holders: dict[int, ByteLock] = {}
-        """Those in this process, by byte."""
-        weakref.finalize(self, os.close, descriptor).atexit = False
-
-    @classmethod
-    def at(cls, path: Path) -> LockFile:
-        with _opening:
-            with suppress(FileNotFoundError, KeyError):
-                status = path.stat()
-                return _lock_files[status.st_dev, status.st_ino]
-            file = cls(_open(path))
-            status = os.fstat(file.descriptor)
-            return _lock_files.setdefault((status.st_dev, status.st_ino), file)
-
-
-class ByteLock:
-    def __init__(self, file: LockFile, name: str) -> None:
-        self._file, self._offset = file, xxh3_64_intdigest(name.encode()) >> 2
-
-    def try_acquire(self) -> bool:
-        if self._file.holders.setdefault(self._offset, self) is not self:
-            return False
-        try:
-            fcntl.lockf(self._file.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._offset)
-        except BaseException as error:
-            self.release()
-            if isinstance(error, BlockingIOError | PermissionError):  # POSIX allows either
-                return False
-            raise
-        return True
-
-    def release(self) -> None:
-        if self._file.holders.get(self._offset) is self:
-            with suppress(OSError):
-                fcntl.lockf(self._file.descriptor, fcntl.LOCK_UN, 1, self._offset)
-            del self._file.holders[self._offset]
-
-
 def _disown() -> None:
-    """A child holds no lock. Its copy of a descriptor would keep a `FileLock` alive."""
-    for lock in list(_held):
-        lock._close()
-    for file in _lock_files.values():
-        file.holders.clear()
-    _opening.release()
+    """A child holds no lock. Its copy of a descriptor would keep its parent's alive."""
+    for file in list(_open_files):
+        file.close()
 
 
-os.register_at_fork(
-    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_disown
-)
+os.register_at_fork(after_in_child=_disown)

@@ -7,8 +7,9 @@ import os
 import re
 import select
 import socket
+import sys
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -21,11 +22,12 @@ from sqlalchemy.exc import DBAPIError
 from continuum.errors import StoreError
 from continuum.keys import digest
 from continuum.store.addresses import Server
-from continuum.store.connections import Channel, Writing, cause_of
+from continuum.store.connections import Channel, Writing, cause_of, interrupt_behind
 from continuum.store.outage import Outage
 from continuum.store.statements import Statement
 
 PATIENT_SECONDS = 60.0
+_TURN_PAUSES = (0, 0.002, 0.004, *[0.008] * 25)
 # With these, either side gives up on a host that has vanished within about half a minute.
 _KEEPALIVES = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
 
@@ -152,10 +154,12 @@ class PostgresChannel(Channel):
     def reading(self) -> Iterator[Connection]:
         with self.lock:
             self._outage.check()
-            self._is_in_use = True
+            self._is_in_use, handled = True, sys.exception()
             try:
                 yield self._open()
             except (DBAPIError, psycopg.Error) as error:
+                if interrupt_behind(error, handled):
+                    raise
                 driver = self._driver
                 # A table that is locked, gone or forbidden says as little of its rows as silence.
                 is_barred = isinstance(getattr(error, "orig", error), _BARRED)
@@ -172,15 +176,24 @@ class PostgresChannel(Channel):
                     self._driver.patience_seconds = self._timeout_seconds
                 self._unlock_due()
 
-    def fetch(self, statement: Statement, values: Mapping[str, Any]) -> list[Any]:
-        with self.reading() as connection:
-            return statement.run(self._driver, connection.dialect, values)
-
     def _begin(self, connection: Connection, writing: Writing) -> None:
-        number = self.lock_number("write")
-        connection.exec_driver_sql(f"BEGIN; SELECT pg_advisory_xact_lock({number})")
-        if writing is Writing.AT_LENGTH:
+        turn = f"SELECT pg_advisory_xact_lock({self.lock_number('write')})"
+        presence = self.lock_number("beside")
+        locks = {
+            Writing.BESIDE: f"SELECT pg_advisory_xact_lock_shared({presence})",
+            Writing.ALONE: f"{turn}; SELECT pg_advisory_xact_lock({presence})",
+        }
+        connection.exec_driver_sql(f"BEGIN; {locks.get(writing, turn)}")
+        if writing in (Writing.AT_LENGTH, Writing.ALONE):
             self._driver.patience_seconds = max(PATIENT_SECONDS, self._timeout_seconds)
+
+    def try_turn(self, connection: Connection) -> bool:
+        attempt = f"SELECT pg_try_advisory_xact_lock({self.lock_number('write')})"
+        for pause in _TURN_PAUSES:
+            time.sleep(pause)
+            if connection.exec_driver_sql(attempt).scalar():
+                return True
+        return False
 
     def disconnect(self) -> None:
         """Without a rollback, which would wait for a server that may be away."""

@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, LargeBinary, bindparam, delete, select
+from sqlalchemy import Connection, LargeBinary, bindparam, delete, insert, select, union_all
 
 from continuum.calls import Reason
 from continuum.scope import Scope
-from continuum.store import budget
+from continuum.store import budget, pieces, schema
+from continuum.store.chunks import Tree
 from continuum.store.connections import Writing
 from continuum.store.outage import Away
+from continuum.store.pieces import PieceReader
 from continuum.store.schema import departures, questions, replies, sealed
-from continuum.store.statements import Addition, Statement, new_value
+from continuum.store.statements import Statement
 from continuum.store.store import Store
 from continuum.stored import StoredReply
 
@@ -28,7 +30,9 @@ _LOOK_UP = Statement(
     .outerjoin(departures, replies.c.id.is_(None) & (departures.c.key == _wanted.c.key))
 )
 """The reply, or else each time that it left, or else one row of nulls: a miss is one query."""
-_ADD = Addition(replies, questions, priority=budget.reply_priority(new_value(replies.c.worth)))
+_IS_KNOWN = union_all(
+    *(select(t.c.id).where(t.c.key == bindparam("key")) for t in (replies, questions))
+)
 _DROP_QUESTION = delete(questions).where(
     questions.c.key == bindparam("key"), questions.c.created_at < bindparam("now")
 )
@@ -43,17 +47,20 @@ class ReplyRows:
         self.store = store
 
     def get(self, key: bytes) -> StoredReply | Reason:
+        """With its request as it is stored; see `whole`."""
         try:
             rows = self.store.fetch(_LOOK_UP, key=key)
         except Away as error:
             self.store.ride_out(error)
             return Reason.UNAVAILABLE
-        reason, newest = Reason.FIRST_SEEN, 0
+        reason, newest = Reason.FIRST_SEEN if rows else Reason.DAMAGED, 0
         for found in rows:
             if found[-1] is not None:
                 row = dict(zip(_REPLY, found[-len(_REPLY) :], strict=True))
                 # A damaged index could lead to another key's row, which would pass its checksum.
                 is_sound = self.store.verify(replies, row) and row["key"] == key
+                if is_sound and row["prompt_ids"]:
+                    row["prompt_ids"] = PieceReader(self.store.intact).read(row["prompt_ids"])
                 return _entry(row) if is_sound else Reason.DAMAGED
             if (number := found[0]) and number > newest:
                 row = dict(zip(_DEPARTURE, found[1:], strict=False))
@@ -61,40 +68,60 @@ class ReplyRows:
                     reason, newest = Reason(row["reason"]), number
         return reason
 
+    def whole(self, entry: StoredReply) -> StoredReply:
+        """With its request put together, which a hit has no need of. Empty, if a piece is lost."""
+        return entry._replace(request=PieceReader(self.store.intact).read(entry.request))
+
     def put(self, entries: Sequence[StoredReply]) -> None:
         # One that cannot fit must not push out all the others on its way.
         entries = [entry for entry in entries if entry.size_bytes < self.store.disk_bytes // 2]
         size_bytes = sum(entry.size_bytes for entry in entries)
-        if len(entries) == 1:
-            # Nearly every reply is new, so that hosts need not take turns to store theirs.
-            [entry] = entries
-            worth = budget.worth_of(entry.saves_tokens, size_bytes)
-            row = sealed(replies, **entry._asdict(), size_bytes=size_bytes, worth=worth, uses=1)
-            if self.store.write(partial(_ADD.run, row), size_bytes, Writing.AT_ONCE) is not False:
-                return
-        self.store.write(partial(self._replace, entries), size_bytes)
+        new = [(entry, pieces.trees_of(replies, entry._asdict())) for entry in entries]
+        # Nearly every reply is new, so that hosts need not wait for a turn to store theirs.
+        add = partial(self._add, *new[0]) if len(new) == 1 else None
+        if not add or self.store.write(add, size_bytes, Writing.BESIDE) is False:
+            self.store.write(partial(self._replace, new), size_bytes)
 
-    def _replace(self, entries: Sequence[StoredReply], connection: Connection) -> None:
-        for entry in entries:
-            standing = budget.standing(connection, replies, entry.saves_tokens, entry.size_bytes)
-            row = {**entry._asdict(), "size_bytes": entry.size_bytes, **standing}
+    def _add(self, entry: StoredReply, trees: Mapping[str, Tree], connection: Connection) -> bool:
+        if connection.scalar(_IS_KNOWN, {"key": entry.key}) is not None:
+            return False
+        # While another host keeps the turn, the row holds its request whole.
+        trees = trees if trees and self.store.writer.try_turn(connection) else {}
+        connection.execute(insert(replies), sealed(replies, **_row(entry, trees, connection)))
+        return True
+
+    def _replace(
+        self, new: Sequence[tuple[StoredReply, Mapping[str, Tree]]], db: Connection
+    ) -> None:
+        for entry, trees in new:
             # A session with no semantic tier must not leave the old reply to those with one.
             older = {"key": entry.key, "now": entry.created_at}
-            was_served_loosely = connection.execute(_DROP_QUESTION, older).rowcount
-            if self.store.replace(connection, replies, **row) or was_served_loosely:
-                self.store.notices.post(connection, Scope("key", entry.key.hex()))
+            was_served_loosely = db.execute(_DROP_QUESTION, older).rowcount
+            if self.store.replace(db, replies, **_row(entry, trees, db)) or was_served_loosely:
+                self.store.notices.post(db, Scope("key", entry.key.hex()))
 
-    def of_namespace(self, namespace: str) -> Iterator[StoredReply]:
-        return map(_entry, self.store.scan(replies, replies.c.namespace == namespace))
+    def _read(self, rows: Iterator[Mapping[Any, Any]]) -> Iterator[StoredReply]:
+        reader = PieceReader(self.store.intact)
+        for row in rows:
+            yield _entry(
+                {**row, **{n: reader.read(row[n]) for n in schema.SHARED_COLUMNS[replies]}}
+            )
 
-    def newest(self, namespace: str, count: int) -> list[StoredReply]:
-        query = (
-            select(replies).where(replies.c.namespace == namespace).order_by(replies.c.id.desc())
-        )
-        return [_entry(row) for row in self.store.intact(replies, query.limit(count))]
+    def of_namespace(self, namespace: str, newest_first: bool = False) -> Iterator[StoredReply]:
+        own = replies.c.namespace == namespace
+        return self._read(self.store.scan(replies, own, newest_first=newest_first))
 
     def __iter__(self) -> Iterator[StoredReply]:
-        return map(_entry, self.store.scan(replies))
+        return self._read(self.store.scan(replies))
 
     def totals(self) -> tuple[int, int]:
-        return self.store.totals(replies)
+        """The bytes include all pieces, of which history alone may hold a few."""
+        count, size_bytes = self.store.totals(replies)
+        has_pieces = count and schema.pieces in self.store.tables()
+        return count, size_bytes + (self.store.totals(schema.pieces)[1] if has_pieces else 0)
+
+
+def _row(entry: StoredReply, trees: Mapping[str, Tree], connection: Connection) -> dict[str, Any]:
+    row = {**entry._asdict(), "size_bytes": entry.size_bytes}
+    new_bytes = pieces.share(connection, row, trees) + row["size_bytes"]
+    return row | budget.standing(connection, replies, entry.saves_tokens, new_bytes)

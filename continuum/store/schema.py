@@ -23,7 +23,9 @@ from sqlalchemy import (
 from xxhash import xxh3_64
 
 APPLICATION_ID = 0x434E544D  # "CNTM", in the SQLite header
-FORMAT_VERSION = "1"  # the newest Alembic revision
+FORMAT_VERSION = "2"  # the newest Alembic revision
+PAGE_BYTES = 1024
+"""Of a new file; one made in format 1 has 2,048. Small pages leave the least room unused."""
 
 metadata = MetaData()
 
@@ -244,6 +246,41 @@ notices = Table(
     _column("subject", AnyText),
     _checksum(),
 )
+
+pieces = Table(
+    "pieces",
+    metadata,
+    _serial(),
+    _column("key", LargeBinary, unique=True),
+    _column("namespace", AnyText),
+    _column("is_group", Integer),
+    _column("holders", BigInteger, sealed=False),
+    _column("size_bytes", BigInteger),
+    _checksum(),
+    _column("data", LargeBinary),
+    info={"since": "2"},
+)
+
+SHARED_COLUMNS = {replies: ("request", "prompt_ids"), steps: ("request",)}
+"""These hold either their value or a reference to its pieces."""
+
+forgettings = Table(
+    "forgettings",
+    metadata,
+    _serial(),
+    _column("notice", BigInteger, index=True),
+    _column("subject", LargeBinary),
+    _checksum(),
+    info={"since": "2"},
+)
+
+
+def tables_of(version: str) -> list[Table]:
+    """An older store that is only read keeps its format. Of a newer one nothing is known."""
+    if not version.isdecimal() or int(version) > int(FORMAT_VERSION):
+        return []
+    return [t for t in metadata.sorted_tables if int(t.info.get("since", 1)) <= int(version)]
+
 
 # Only in PostgreSQL: what SQLite's header and size, and the file's own place, would tell.
 server_metadata = MetaData()

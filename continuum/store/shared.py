@@ -32,6 +32,7 @@ _RELATIONS = text(
 
 class SharedDatabase:
     path: Path | None = None
+    num_replacements = 0
 
     def __init__(
         self, server: Server, *, readonly: bool, create: bool, rides_outages: bool
@@ -45,9 +46,8 @@ class SharedDatabase:
         self.outage = Outage(f"the store {self.name}", "calls go on uncached", probe)
         self.reader = PostgresChannel(server, self.outage, seconds, readonly=True)
         self.writer = PostgresChannel(server, self.outage, seconds, readonly=readonly)
-        self.finder, self.finds_at_once = self.reader, False
         self.blobs = SharedBlobs(self.lock, seconds, rides_outages)
-        self.stamp = Stamp(None, LEASE_SECONDS)
+        self.stamp = Stamp(lease_seconds=LEASE_SECONDS)
         self._sweeper = Worker("continuum-sweeper", 2)
         try:
             self._set_up()
@@ -157,7 +157,7 @@ class SharedDatabase:
             return
         due = update(header).where(header.c.swept_at < func.now() - SWEEP_EVERY)
         with suppress(*FAILURES):
-            with self.writer.transaction(Writing.AT_ONCE) as connection:
+            with self.writer.transaction(Writing.BESIDE) as connection:
                 is_our_turn = connection.execute(due.values(swept_at=func.now())).rowcount
             if is_our_turn:
                 self._sweeper.submit(self._sweep, tuple)
@@ -166,8 +166,13 @@ class SharedDatabase:
         with suppress(*FAILURES), self._spare_channel() as channel:
             self.blobs.delete(self._orphans(channel))
 
+    def attend(self, *, create: bool) -> bool:
+        return True
+
     def compact(self) -> None:
         """The server's autovacuum does it."""
+
+    erase_deleted = compact
 
     def size_bytes(self) -> int:
         with self.reader.reading() as connection:

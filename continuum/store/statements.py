@@ -1,24 +1,14 @@
-"""Statements on the way of every call, made as cheap as they can be."""
+"""Queries on the way of a hit, made as cheap as they can be."""
 
 from __future__ import annotations
 
-import sqlite3
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
-    ColumnElement,
-    Connection,
     Dialect,
     Select,
-    Table,
-    bindparam,
-    exists,
-    insert,
-    select,
 )
-from sqlalchemy.dialects import sqlite
 from sqlalchemy.types import TypeDecorator
 
 
@@ -61,35 +51,3 @@ class Statement:
                 for number, decode in decoders:
                     row[number] = decode(row[number], dialect)
         return rows
-
-
-def new_value(column: ColumnElement[Any]) -> ColumnElement[Any]:
-    """What an `Addition` was given for a column."""
-    return bindparam(f"new_{column.name}", type_=column.type)
-
-
-class Addition:
-    """Inserts a row unless its key is in one of the tables: one statement, which needs no turn."""
-
-    def __init__(self, table: Table, *others: Table, **computed: ColumnElement[Any]) -> None:
-        values = {c.name: new_value(c) for c in table.c if c.name != "id"} | computed
-        is_new = (~exists().where(each.c.key == values["key"]) for each in (table, *others))
-        row = select(*values.values()).where(*is_new)
-        adding = insert(table).from_select(list(values), row)
-        self._statement = adding.execution_options(preserve_rowcount=True)
-
-    @cached_property
-    def _for_sqlite(self) -> tuple[str, list[tuple[str, Any]]]:
-        """Its text, and for each place in it the column, or else the constant."""
-        compiled = self._statement.compile(dialect=sqlite.dialect())
-        names = compiled.positiontup or ()
-        return compiled.string, [(n.removeprefix("new_"), compiled.params[n]) for n in names]
-
-    def run(self, row: Mapping[str, Any], connection: Connection) -> bool:
-        driver = connection.connection.driver_connection
-        if isinstance(driver, sqlite3.Connection):  # through SQLAlchemy it takes half as long again
-            text, places = self._for_sqlite
-            given = [row[name] if constant is None else constant for name, constant in places]
-            return driver.execute(text, given).rowcount > 0
-        values = {f"new_{name}": value for name, value in row.items()}
-        return connection.execute(self._statement, values).rowcount > 0

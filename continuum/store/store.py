@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,19 +17,20 @@ from sqlalchemy import (
     RowMapping,
     Table,
     delete,
-    false,
     func,
     insert,
+    literal,
     select,
 )
 from sqlalchemy.exc import IntegrityError
 
 from continuum.errors import StoreError, warn
-from continuum.scope import Scope
-from continuum.store import budget, schema
+from continuum.scope import Scope, current_origin
+from continuum.store import budget, forgettings, opening, pieces, schema
 from continuum.store.addresses import Location, Server, locate
-from continuum.store.connections import FAILURES, Writing, cause_of
+from continuum.store.connections import FAILURES, Writing, cause_of, is_damage
 from continuum.store.database import Database
+from continuum.store.forgettings import Fence
 from continuum.store.local import LocalDatabase
 from continuum.store.notices import Notices
 from continuum.store.outage import Away
@@ -37,6 +39,7 @@ from continuum.store.statements import Statement
 T = TypeVar("T")
 UNLIMITED = 2**62
 COLLECT_SECONDS = 3600.0
+_SCAN_BYTES = 4 << 20
 
 
 class Store:
@@ -64,7 +67,10 @@ class Store:
         self._unchecked_bytes = 0
         self._next_collection = time.monotonic() + COLLECT_SECONDS
         self._uses: deque[bytes] = deque(maxlen=0 if self.readonly else 100_000)
-        self.notices = Notices(database.finder, database.stamp)
+        self._has_met_damage = False
+        self.notices = Notices(database, self._attend)
+        self.reopen: Callable[[], Store] | None = None
+        """Opens the same store again, to be read after this one has been closed."""
 
     @classmethod
     def open(
@@ -89,6 +95,9 @@ class Store:
         else:
             database = LocalDatabase.open(place, disk_bytes, readonly=readonly, create=create)
         store = cls(database, disk_bytes, clock=clock)
+        if place is not None:
+            address = location if isinstance(place, Server) else place
+            store.reopen = partial(cls.open, address, readonly=True, rides_outages=rides_outages)
         store.collect_orphans()
         # Looking first, so that opening need not wait for another process's write.
         with suppress(*FAILURES):
@@ -103,23 +112,28 @@ class Store:
     def ask(self, query: Executable, **values: Any) -> Sequence[RowMapping]:
         """Like `rows`, for those who must not take an outage for absence: it raises `Away`."""
         try:
-            with self._reader.reading() as connection:
-                return connection.execute(query, values).mappings().all()
-        except Away:
-            raise
-        except FAILURES:
-            self.num_damaged += 1
-            return []
+            return self._reader.read(lambda db: db.execute(query, values).mappings().all())
+        except FAILURES as error:
+            return self._unread(error)
 
     def fetch(self, statement: Statement, **values: Any) -> list[Any]:
         """Like `ask`, for a lookup by key, as plain tuples."""
         try:
-            return self.database.finder.fetch(statement, values)
-        except Away:
-            raise
-        except FAILURES:
-            self.num_damaged += 1
-            return []
+            return self._reader.fetch(statement, values)
+        except FAILURES as error:
+            return self._unread(error)
+
+    def _unread(self, error: BaseException) -> list[Any]:
+        if isinstance(error, Away):
+            raise error
+        self.num_damaged += 1
+        self._report_damage(error)
+        return []
+
+    def _report_damage(self, error: BaseException) -> None:
+        if self.path and is_damage(error) and not self._has_met_damage:
+            self._has_met_damage = True
+            warn(str(opening.Damaged(self.path, cause_of(error))))
 
     def rows(self, query: Executable, **values: Any) -> Sequence[RowMapping]:
         try:
@@ -141,12 +155,27 @@ class Store:
         self.num_damaged += not is_intact
         return is_intact
 
-    def scan(self, table: Table, *conditions: ColumnElement[bool]) -> Iterator[RowMapping]:
-        """Every intact row of a numbered table, oldest first, a batch at a time."""
-        query, last = select(table).where(*conditions).order_by(table.c.id).limit(512), 0
-        while rows := self.rows(query.where(table.c.id > last)):
-            yield from (row for row in rows if self.verify(table, row))
-            last = rows[-1]["id"]
+    def scan(
+        self, table: Table, *conditions: ColumnElement[bool], newest_first: bool = False
+    ) -> Iterator[RowMapping]:
+        """Every intact row of a numbered table, a few megabytes at a time."""
+        number = table.c.id
+        order = number.desc() if newest_first else number
+        size = table.c.get("size_bytes", literal(0)).label("size_bytes")
+        listing = select(number, size).where(*conditions).order_by(order).limit(512)
+        sign, last = -1 if newest_first else 1, 2**63 - 1 if newest_first else 0
+        while listed := self.rows(listing.where(number < last if newest_first else number > last)):
+            for ids in _batches(listed):
+                yield from self.intact(table, select(table).where(number.in_(ids)).order_by(order))
+            if (listed[-1]["id"] - last) * sign <= 0:  # a damaged file could lead in circles
+                return
+            last = listed[-1]["id"]
+
+    def tables(self) -> list[Table]:
+        """Fewer than the schema's, if it is of an older format and only read."""
+        with suppress(*FAILURES):
+            return schema.tables_of(self._reader.read(opening.stored_version))
+        return schema.metadata.sorted_tables
 
     def totals(self, table: Table) -> tuple[int, int]:
         """Entries and bytes. The entries of segments are their pages and checkpoints."""
@@ -158,14 +187,19 @@ class Store:
 
     # Writing
 
-    @contextmanager
-    def _transaction(self, writing: Writing) -> Iterator[Connection]:
+    def _attend(self) -> None:
+        try:
+            self.database.attend(create=True)
+        except FAILURES as error:
+            self.report_failure(error)
+
+    def _commit(self, change: Callable[[Connection], T], writing: Writing) -> T:
         with self.writer.lock:
-            with self.writer.transaction(writing) as connection:
-                yield connection
+            result = self.writer.write(change, writing)
             seconds_until_heard = self.notices.announce()
         if seconds_until_heard:
             time.sleep(seconds_until_heard)
+        return result
 
     def write(
         self,
@@ -173,16 +207,27 @@ class Store:
         size_bytes: int = 0,
         writing: Writing = Writing.IN_TURN,
     ) -> T | None:
-        """Commits a change of about this size. Returns None if that could not be done."""
+        """Commits a change of about this size. Returns None if that could not be done.
+
+        It is not done if its `Origin` has been forgotten. Only what was paid for, a write `BESIDE`
+        others, brings a deleted store back: a program's folder may be gone for good.
+        """
         if self.readonly:
             return None
+        origin = current_origin.get()
+
+        def fenced(connection: Connection) -> T | None:
+            if origin and origin.store is self and not origin.refused_for:
+                origin.refused_for = Fence(connection, origin.notice).covering(origin)
+            return None if origin and origin.forgotten() else change(connection)
+
         try:
+            if not self.database.attend(create=writing is Writing.BESIDE):
+                return None
             try:
-                with self._transaction(writing) as connection:
-                    result = change(connection)
+                result = self._commit(fenced, writing)
             except IntegrityError:  # another host added this key, without waiting for a turn
-                with self._transaction(writing) as connection:
-                    result = change(connection)
+                result = self._commit(fenced, writing)
         except FAILURES as error:
             self.report_failure(error)
             return None
@@ -196,12 +241,14 @@ class Store:
             self.ride_out(error)
             return
         is_first, self.failure = self.failure is None, cause_of(error)
-        if is_first:
+        if is_first and is_damage(error):
+            self._report_damage(error)
+        elif is_first:
             warn(f"cannot write to {self.name} ({self.failure}); calls go on without being stored")
 
     def replace(self, connection: Connection, table: Table, **row: Any) -> bool:
         """Writes a sealed row in place of the one with its key; says whether there was one."""
-        removed = connection.execute(delete(table).where(table.c.key == row["key"])).rowcount
+        removed = pieces.delete_rows(connection, table, table.c.key == row["key"])
         connection.execute(insert(table), schema.sealed(table, **row))
         return removed > 0
 
@@ -242,40 +289,42 @@ class Store:
         self.blobs.delete(dead_blobs)
         return has_room
 
+    def drop_tensors(self) -> None:
+        names = [row["name"] for row in self.rows(select(schema.segments.c.name))]
+        self.blobs.delete(self.write(partial(budget.drop_segments, names=names)) or ())
+
     def collect_orphans(self, *, wait: bool = False) -> None:
         self._next_collection = time.monotonic() + COLLECT_SECONDS
         if not self.readonly:
             self.database.collect_orphans(wait=wait)
 
-    def forget(self, scope: Scope, step_id: str = "") -> int:
-        """Deletes all that the scope covers, in every table, and counts the replies among it."""
+    def forget(self, *scopes: Scope, step_ids: Mapping[str, str] | None = None) -> int:
+        """Deletes all that the scopes cover, and counts the replies among it.
 
-        def covered(table: Table) -> ColumnElement[bool]:
-            if scope.kind != "key":
-                column = table.c.get(scope.kind)
-                return false() if column is None else column == scope.subject
-            same_key = table.c.key == bytes.fromhex(scope.subject) if "key" in table.c else false()
-            same_step = table.c.step_id == step_id if step_id and "step_id" in table.c else false()
-            return same_key | same_step if table in (schema.journal, schema.steps) else same_key
-
+        `step_ids` has, by key, the step that made each reply.
+        """
         if self.readonly:
             raise StoreError(f"{self.name} is open read-only, so nothing in it can be forgotten")
+
+        def delete_all(connection: Connection) -> tuple[int, list[str]]:
+            num_replies, dead_blobs = 0, list[str]()
+            for scope in scopes:
+                step_id = (step_ids or {}).get(scope.subject, "")
+                num_replies += forgettings.delete_covered(connection, scope, step_id, dead_blobs)
+                forgettings.add(connection, scope, self.notices.post(connection, scope))
+            return num_replies, dead_blobs
+
         try:
-            with self._transaction(Writing.AT_LENGTH) as connection:
-                names = select(schema.segments.c.name).where(covered(schema.segments))
-                dead_blobs = budget.drop_segments(connection, connection.scalars(names).all())
-                counts = {
-                    table: connection.execute(delete(table).where(covered(table))).rowcount
-                    for table in schema.metadata.sorted_tables
-                    if "namespace" in table.c and table is not schema.segments
-                }
-                self.notices.post(connection, scope)
+            num_replies, dead_blobs = self._commit(delete_all, Writing.ALONE)
         except FAILURES as error:
             raise StoreError(f"nothing was forgotten in {self.name}: {cause_of(error)}") from error
         self.notices.deliver()
         self.blobs.delete(dead_blobs)
-        self.database.compact()
-        return max(counts[schema.replies], counts[schema.questions])
+        try:
+            self.database.erase_deleted()
+        finally:
+            self.notices.announce(always=True)  # the file may be a new one
+        return num_replies
 
     def overwrite_with(self, source: Store) -> None:
         """Takes over another store's rows in one transaction, and tells all who have this open."""
@@ -301,3 +350,13 @@ class Store:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _batches(listed: Sequence[RowMapping]) -> Iterator[list[int]]:
+    ids, size_bytes = [], 0
+    for row in listed:
+        ids.append(row["id"])
+        size_bytes += row["size_bytes"] if isinstance(row["size_bytes"], int) else 0
+        if size_bytes >= _SCAN_BYTES or row is listed[-1]:
+            yield ids
+            ids, size_bytes = [], 0

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from continuum.concurrency import Worker
 from continuum.context import (
@@ -20,6 +21,7 @@ from continuum.context.planning import plan_prefill
 from continuum.context.spec import PAGE_TOKENS
 from continuum.metrics.totals import CacheTierStats
 from continuum.protocols import StateStore
+from continuum.scope import Origin
 from continuum.sizes import parse_size
 from continuum.tiers.host_pool import MovablePool, read_ahead
 
@@ -42,6 +44,13 @@ class LayerKVCacheIndex:
         self.store = store or Store(None, parse_size(memory, "memory"))
         self._rows = SegmentRows(self.store)
         self._writer = Worker("continuum-layer-writer", MAX_PENDING_WRITES)
+        self._origin: Origin | None = None
+
+    def for_origin(self, origin: Origin) -> Self:
+        """A view for one call, which saves nothing once that has been forgotten."""
+        view = copy.copy(self)
+        view._origin = origin
+        return view
 
     def _find(
         self, spec: StateSpec, namespace: str, tokens: Sequence[int], first_page: int = 0
@@ -89,7 +98,8 @@ class LayerKVCacheIndex:
         if self.store.readonly or not hold.items:
             hold.release()
         else:
-            self._writer.submit(partial(self._write, hold), hold.release)
+            write, origin = partial(self._write, hold), self._origin
+            self._writer.submit(partial(origin.run, write) if origin else write, hold.release)
 
     def _write(self, hold: Hold) -> None:
         from continuum.store.segments import Item

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from continuum.store.store import Store
 
 _NUM_DEPARTURES = 4096
+_BATCH_BYTES = 1 << 20
 
 
 class MemoTable(ForkSafe):
@@ -45,6 +46,11 @@ class MemoTable(ForkSafe):
 
     def get(self, key: bytes) -> StoredReply | Reason:
         """The entry, expired or not, or why there is none."""
+        found = self.find(key)
+        return self._rows.whole(found) if self._rows and isinstance(found, StoredReply) else found
+
+    def find(self, key: bytes) -> StoredReply | Reason:
+        """Like `get`, but `request` may be only a reference: a hit has no need of it."""
         rows = self._rows
         with self.lock:
             if (entry := self._entries.get(key)) and not (rows and rows.store.notices.is_behind):
@@ -61,11 +67,11 @@ class MemoTable(ForkSafe):
         return found
 
     def is_news(self, entry: StoredReply) -> bool:
-        own = self.get(entry.key)
+        own = self.find(entry.key)
         return isinstance(own, Reason) or own.created_at < entry.created_at
 
     def is_current(self, entry: StoredReply) -> bool:
-        own = self.get(entry.key)
+        own = self.find(entry.key)
         return isinstance(own, Reason) or own.created_at <= entry.created_at
 
     def count_use(self, key: bytes) -> None:
@@ -78,7 +84,7 @@ class MemoTable(ForkSafe):
 
     def put_all(self, entries: Iterable[StoredReply]) -> None:
         entries = iter(entries)
-        while batch := list(islice(entries, 256)):
+        while batch := _next_batch(entries):
             with self.lock:
                 self._num_changes += 1
                 for entry in batch:
@@ -95,7 +101,9 @@ class MemoTable(ForkSafe):
             self._entries[entry.key] = entry
             self.held_bytes += entry.size_bytes
         max_entries = self.max_entries or len(self._entries)
-        while self.held_bytes > self.memory_bytes or len(self._entries) > max_entries:
+        while self._entries and (
+            self.held_bytes > self.memory_bytes or len(self._entries) > max_entries
+        ):
             self._discard(oldest := next(iter(self._entries)))
             if self._rows is None:
                 self._departed[oldest] = None
@@ -118,11 +126,15 @@ class MemoTable(ForkSafe):
             return sum(self._discard(e.key) for e in entries if scope.covers(*e[:3]))
 
     def newest(self, namespace: str, count: int) -> list[StoredReply]:
+        return list(self.read_newest(namespace, count))
+
+    def read_newest(self, namespace: str, count: int) -> Iterator[StoredReply]:
+        """One at a time, as each may have a long conversation for its request."""
         if self._rows is not None:
-            return self._rows.newest(namespace, count)
+            return islice(self._rows.of_namespace(namespace, newest_first=True), count)
         with self.lock:
             own = (e for e in reversed(self._entries.values()) if e.namespace == namespace)
-            return list(islice(own, count))
+            return iter(list(islice(own, count)))
 
     def entries(self) -> Iterator[StoredReply]:
         if self._rows is not None:
@@ -141,3 +153,11 @@ class MemoTable(ForkSafe):
         return CacheTierStats(
             "memo", count, self._rows.store.disk_bytes // ENTRY_OVERHEAD_BYTES, size_bytes
         )
+
+
+def _next_batch(entries: Iterator[StoredReply]) -> list[StoredReply]:
+    batch, size_bytes = list[StoredReply](), 0
+    while size_bytes < _BATCH_BYTES and len(batch) < 256 and (entry := next(entries, None)):
+        batch.append(entry)
+        size_bytes += entry.size_bytes
+    return batch

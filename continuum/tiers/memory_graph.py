@@ -13,6 +13,7 @@ from continuum.calls import Reply, Request, ReuseStepRecord
 from continuum.concurrency import Worker
 from continuum.keys import digest
 from continuum.metrics.totals import CacheTierStats
+from continuum.scope import Origin
 from continuum.sizes import check_count, parse_size
 from continuum.stored import StoredReply
 from continuum.tiers.semantic import EmbeddingProvider
@@ -74,10 +75,18 @@ class MemoryGraphStore:
         self._rows.put([_with_vector(row, "", b"")])
         self._rows.link(entry.key, parents, entry.namespace, entry.model)
 
-    def link(self, key: bytes, sources: Collection[bytes], namespace: str, model: str) -> None:
+    def link(
+        self,
+        key: bytes,
+        sources: Collection[bytes],
+        namespace: str,
+        model: str,
+        origin: Origin | None = None,
+    ) -> None:
         """Edges alone, written behind the call: for a hit, and for a reply that is not kept."""
         if sources:
-            self._writer.submit(partial(self._rows.link, key, sources, namespace, model), tuple)
+            write = partial(self._rows.link, key, sources, namespace, model)
+            self._writer.submit(partial(origin.run, write) if origin else write, tuple)
 
     def sources(self, step: ReuseStepRecord) -> set[str]:
         """The keys of the replies that went directly into this step."""

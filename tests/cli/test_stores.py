@@ -1,6 +1,7 @@
 """The commands that read and look after a store."""
 
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -156,3 +157,25 @@ def test_the_report_shows_runs_and_misses_and_a_script_tag_as_text(db, tmp_path)
             "#misses"
         ) and "layer_kv" in page.inner_text("#occupancy")
         assert len(events) == 1  # the page itself
+
+
+@pytest.mark.parametrize("command", ["explain", "stats", "report", "check"])
+def test_commands_hold_only_a_few_requests_at_a_time(long_requests, command, tmp_path):
+    arguments = (command, "--store", long_requests, *["-o", tmp_path / "r"] * (command == "report"))
+    continuum(*arguments)  # for its imports
+    tracemalloc.start()
+    try:
+        continuum(*arguments)
+        assert tracemalloc.get_traced_memory()[1] < 12e6  # of 20 MB, twice
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.fixture(scope="module")
+def long_requests(tmp_path_factory):
+    with Session.open(
+        db := tmp_path_factory.mktemp("long") / "a.db", backends=Echo(lambda _: "ok").backends
+    ) as session:
+        for number in range(40):
+            session.chat(user("long " * 100_000 + str(number)), model=ECHO)
+    return db

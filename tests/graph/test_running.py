@@ -3,7 +3,15 @@ import threading
 
 import pytest
 
-from continuum import CacheMiss, Graph, InvalidRequest, MemoTable, NodeError, Session
+from continuum import (
+    CacheMiss,
+    ContinuumWarning,
+    Graph,
+    InvalidRequest,
+    MemoTable,
+    NodeError,
+    Session,
+)
 from tests.support.sessions import ECHO, Echo, user
 
 
@@ -230,3 +238,27 @@ def test_calls_reach_the_backend_in_the_graphs_order_without_holding_tools_back(
         "n4",
         "n5",
     ]
+
+
+def decide(text, **options):
+    g = Graph()
+    g.output(g.branch("route", g.llm("ask", "Spam?", model=ECHO), "then", "otherwise", **options))
+    return Session("s", Echo(lambda _: text).backends).run(g)[0]
+
+
+@pytest.mark.parametrize(("text", "side"), [("Yes.", "then"), ("No.", "otherwise")])
+def test_a_branch_goes_by_its_predicate(text, side):
+    assert decide(text, predicate=lambda reply: reply.text.startswith("Yes")) == side
+
+
+@pytest.mark.parametrize(
+    ("text", "side"), [("No.", "then"), ("", "otherwise"), ("\n", "otherwise")]
+)
+def test_a_branch_on_a_bare_reply_warns_and_takes_an_empty_one_for_false(text, side):
+    with pytest.warns(ContinuumWarning, match="predicate=lambda reply"):
+        assert decide(text) == side
+
+
+def test_the_truth_of_a_node_warns_and_shows_the_right_way():
+    with pytest.warns(ContinuumWarning, match=r"always true.*g\.branch\(.*predicate="):
+        assert Graph().input("flag")

@@ -145,3 +145,12 @@ def test_sessions_and_metrics_print_as_text_and_html():
         session
     )
     assert "&lt;b&gt;" in session._repr_html_() and "<td" in session.metrics()._repr_html_()
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_an_explanation_is_the_same_after_closing(tmp_path, monkeypatch, is_file):
+    monkeypatch.setattr("continuum.metrics.explain.MAX_HELD_BYTES", 1)  # so it needs the store
+    with Session.open(tmp_path / "a.db" if is_file else ":memory:", backends=Echo().backends) as s:
+        step = [s.chat(user(f"Day {day}. " * 50), model=ECHO).step for day in "12"][1]
+        before = step.explain()
+    assert step.explain() == before and "differs at character 4" in before

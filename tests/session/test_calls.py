@@ -12,6 +12,7 @@ from continuum import (
     Backend,
     BackendError,
     CacheMiss,
+    ContinuumWarning,
     InvalidRequest,
     KVCacheIndex,
     MemoTable,
@@ -389,3 +390,24 @@ def test_a_closed_session_says_so(session):
     session.close()
     with pytest.raises(InvalidRequest, match="closed"):
         session.chat(HI)
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [{"reasoning": "Hm"}, {"usage": {"completion_tokens_details": {"reasoning_tokens": 9}}}],
+)
+def test_a_reply_that_is_all_thought_warns_when_made_and_when_replayed(thought):
+    echo = Echo(lambda request: Reply(request.options["text"], finish_reason="length", **thought))
+    with Session.open(":memory:", backends=echo.backends, model=ECHO) as session:
+        for is_hit in (False, True):
+            with pytest.warns(ContinuumWarning, match="thinking.*raise max_tokens"):
+                assert session.chat(user("Hi"), text="").step.memo_hit is is_hit
+        assert session.chat(user("Hi"), text="Cut sh").text == "Cut sh"
+
+
+def test_cache_stats_print_as_a_table_and_stay_a_list():
+    with Session.open(":memory:", backends=Echo().backends) as session:
+        session.chat(user("Hi"), model=ECHO)
+        stats = session.cache_stats()
+    assert isinstance(stats, list) and "CacheTierStats" not in str(stats)
+    assert str(stats).splitlines()[3].split()[:3] == ["memo", "1", "entries,"]

@@ -78,3 +78,13 @@ def test_a_missing_file_is_false_and_a_foreign_one_an_error(tmp_path):
         with pytest.raises(StoreError, match=r"theirs.db.*another program"):
             method(tmp_path / "theirs.db")
     assert [path.name for path in tmp_path.iterdir()] == ["theirs.db"]
+
+
+def test_construct_load_run_save_gets_its_replies_back(tmp_path):
+    echo, served = Echo(), []
+    for is_there in (False, True):
+        session = Session("plain", echo.backends)
+        assert session.load_cache_metadata(tmp_path / "saved.db") is is_there
+        served.append(session.chat(user("Hi"), model=ECHO))
+        assert session.save_cache_metadata(tmp_path / "saved.db")
+    assert served[0] == served[1] and (served[1].step.memo_hit, len(echo.calls)) == (True, 1)

@@ -15,6 +15,8 @@ from tests.support.sessions import ECHO, Echo, user
 
 SPEC = StateSpec("sample", "made up", 2, 32, 1, 48)
 PROMPT = list(range(40))
+LONG = " ".join(map(str, range(2000)))
+"""From format 2 on, one request has it, and is kept in pieces."""
 
 
 def open_session(path, echo):
@@ -50,7 +52,7 @@ def write(path):
     with open_session(path, Echo()) as session:
         session.run(graph([]), run_id="sample")
         session.chat(user("Gone"), ttl=0)
-        session.chat(user("Where is my parcel?"), cache="refresh", max_tokens=9)
+        session.chat(user("Where is my parcel?"), cache="refresh", stop=LONG)
         session.forget(namespace="nobody")
         request, context, pool = begin(session, PROMPT)
         with request:

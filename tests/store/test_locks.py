@@ -1,7 +1,6 @@
 """The locks that keep processes from making the same call."""
 
 import gc
-from pathlib import Path
 
 import pytest
 
@@ -62,13 +61,3 @@ def test_a_forked_child_neither_holds_nor_frees_its_parents_lock(db):
             print(database.lock("a").try_acquire())
     """
     assert python(script, db).split() == ["False", "True"]
-
-
-def test_closing_a_store_closes_its_connections_and_its_lock_file(db):
-    def open_files():
-        targets = (link.resolve() for link in Path("/dev/fd").iterdir())
-        return {target.name for target in targets if db.parent in target.parents}
-
-    with Store.open(db) as store:
-        assert store.database.lock("a") and open_files() >= {"agent.db", "calls.lock"}
-    assert not open_files() & {"agent.db", "calls.lock"}

@@ -129,6 +129,9 @@ def test_a_store_of_each_released_version_opens_whole(tmp_path, version):
     shutil.copytree(Path(__file__).parent / f"v{version}", tmp_path, dirs_exist_ok=True)
     samples.verify(tmp_path / "sample.db")
     assert problems(tmp_path / "sample.db") == []
+    with Session.open(tmp_path / "sample.db") as session:
+        requests = [entry.request.decode() for entry in session.memo_table().entries()]
+    assert any(samples.LONG in request for request in requests) == (version > 1)
 
 
 def test_a_replay_changes_nothing_expires_nothing_and_cannot_be_overridden(db):

@@ -1,7 +1,6 @@
 """Several processes on one store, and their deaths."""
 
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -14,25 +13,12 @@ from sqlalchemy import Engine, event
 
 from continuum import Session, StoreError
 from continuum.store.bucket import Bucket
-from continuum.store.statements import Addition
+from tests.support.processes import FORK, exit_codes, start
 from tests.support.services import eventually
 from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
 from tests.support.stores import contents, problems, segments, sql
 
-FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-
-
-def start(target, *arguments):
-    process = FORK.Process(target=target, args=arguments, daemon=True)
-    process.start()
-    return process
-
-
-def exit_codes(processes):
-    for process in processes:
-        process.join(60)
-    return [process.exitcode for process in processes]
 
 
 @pytest.fixture
@@ -47,7 +33,10 @@ def prompt_of(number):
     return [*tokens(40), *tokens(25, number)]
 
 
-def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backends, db, tmp_path):
+@pytest.mark.parametrize("num_rounds", [8, pytest.param(50, marks=pytest.mark.soak)])
+def test_writers_killed_at_random_lose_no_reply_that_they_returned(
+    hybrid, backends, db, tmp_path, num_rounds
+):
     generator = random.Random(0)
 
     def write(first):
@@ -58,9 +47,11 @@ def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backe
             session.generate(prompt_of(number), model=hybrid, max_tokens=1)
             os.write(log, b"%d\n" % number)
 
-    for round_number in range(50):
+    for round_number in range(num_rounds):
         writers = [start(write, 1000 * (4 * round_number + n)) for n in range(4)]
-        if round_number == 25:  # however slow the machine, some get as far as their tensors
+        if (
+            round_number == num_rounds // 2
+        ):  # however slow the machine, some get as far as their tensors
             eventually(lambda: len(segments(db)) > 4)
         for writer in generator.sample(writers, 4):
             time.sleep(generator.uniform(0, 0.15))
@@ -90,6 +81,7 @@ def test_writers_killed_at_random_lose_no_reply_that_they_returned(hybrid, backe
 
 @pytest.mark.filterwarnings("ignore::continuum.ContinuumWarning")
 @pytest.mark.parametrize("how", ["error", "death"])
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("bucket", marks=pytest.mark.soak)])
 def test_a_failure_at_each_write_step_in_turn(hybrid, backends, new_store, kind, tmp_path, how):
     expected = cold(prompt_of(1), hybrid, **EXACT)
 
@@ -112,8 +104,6 @@ def test_a_failure_at_each_write_step_in_turn(hybrid, backends, new_store, kind,
             setattr(os, name, lambda *given, real=real: step() or real(*given))
         upload = Bucket.write
         Bucket.write = lambda *given: step() or upload(*given) or step()
-        add = Addition.run
-        Addition.run = lambda *given: (step(), add(*given), step())[1]
         event.listen(Engine, "before_cursor_execute", before_statement)
         event.listen(Engine, "commit", step)
         with suppress(StoreError), Session.open(db, backends=backends) as session:

@@ -12,8 +12,7 @@ from urllib.parse import parse_qsl, urlencode
 
 import pytest
 
-from continuum.store.check import check
-from continuum.store.store import Store
+from continuum.store.check import check_at
 from tests.support.services import BUCKET, minio, postgres
 
 
@@ -61,8 +60,7 @@ def changed(url, port=None, **parameters):
 
 
 def problems(db, fix=False):
-    with Store.open(db, readonly=not fix) as store:
-        return check(store, fix=fix).problems
+    return check_at(db, fix=fix).problems
 
 
 def sql(db, statement):

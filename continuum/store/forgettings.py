@@ -1,0 +1,77 @@
+"""Deletes what is to be forgotten, and notes it, so that work begun before cannot write it back."""
+
+from __future__ import annotations
+
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Table,
+    bindparam,
+    delete,
+    false,
+    func,
+    insert,
+    select,
+)
+
+from continuum.keys import digest
+from continuum.scope import Origin, Scope
+from continuum.store import schema
+from continuum.store.budget import drop_segments, keep_newest
+from continuum.store.pieces import delete_rows
+from continuum.store.schema import forgettings, notices, sealed
+
+NUM_KEPT = 1024
+
+_NEWEST_NOTICE = select(func.max(notices.c.id)).scalar_subquery()
+_SINCE = select(*forgettings.c["notice", "subject"]).where(
+    forgettings.c.notice > bindparam("notice", type_=BigInteger),
+    forgettings.c.notice <= _NEWEST_NOTICE,  # else the notices have been lost, and begun anew
+)
+
+
+def delete_covered(
+    connection: Connection, scope: Scope, step_id: str, dead_blobs: list[str]
+) -> int:
+    """Counts the replies. Adds to `dead_blobs` those to be deleted after the commit."""
+
+    def covered(table: Table) -> ColumnElement[bool]:
+        if scope.kind != "key":
+            column = table.c.get(scope.kind)
+            return false() if column is None else column == scope.subject
+        same_key = table.c.key == bytes.fromhex(scope.subject) if "key" in table.c else false()
+        same_step = table.c.step_id == step_id if step_id and "step_id" in table.c else false()
+        return same_key | same_step if table in (schema.journal, schema.steps) else same_key
+
+    names = select(schema.segments.c.name).where(covered(schema.segments))
+    dead_blobs += drop_segments(connection, connection.scalars(names).all())
+    owned = (t for t in schema.metadata.sorted_tables if "namespace" in t.c)
+    # A namespace's pieces go first and all at once, whatever their counts say.
+    counts = {
+        table: delete_rows(connection, table, covered(table))
+        for table in dict.fromkeys([schema.pieces, *owned])
+    }
+    return max(counts[schema.replies], counts[schema.questions])
+
+
+def add(connection: Connection, scope: Scope, notice: int) -> None:
+    connection.execute(delete(forgettings).where(forgettings.c.notice >= notice))
+    row = sealed(forgettings, notice=notice, subject=digest(*scope))
+    connection.execute(insert(forgettings), row)
+    keep_newest(connection, forgettings, NUM_KEPT)
+
+
+class Fence:
+    """The forgettings after a notice, as the transaction that is about to write sees them."""
+
+    def __init__(self, connection: Connection, notice: int) -> None:
+        rows = connection.execute(_SINCE, {"notice": notice}).all()
+        self._notices = {row.subject: row.notice for row in sorted(rows, key=lambda r: r.notice)}
+        self._known_from = min(row.notice for row in rows) if len(rows) >= NUM_KEPT else 0
+
+    def covering(self, origin: Origin) -> Scope | None:
+        if origin.notice < self._known_from:  # what was forgotten in between is no longer known
+            return Scope("namespace", origin.namespace)
+        scopes = origin.scopes() if self._notices else ()
+        return next((s for s in scopes if self._notices.get(digest(*s), 0) > origin.notice), None)

@@ -1,0 +1,132 @@
+"""Watches over a SQLite file and its log for as long as this process is connected to them.
+
+SQLite's locks belong to the process, and are all dropped when it closes any descriptor of the file,
+as a tool that reads its own folder does. The next process to leave would then take itself for the
+last, and delete the log. So the same bytes are also locked by open file, where Linux offers that.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum
+from io import FileIO
+from pathlib import Path
+from weakref import WeakSet, WeakValueDictionary, finalize
+
+from continuum.concurrency import ForkSafe
+
+_READERS_OF_FILE, _USERS_OF_INDEX = (0x40000002, 510), (128, 1)
+"""The first byte and the length of the locks that every connection holds."""
+
+_guards: WeakValueDictionary[tuple[int, int], Guard] = WeakValueDictionary()
+_joining = ForkSafe(lock_rank=4)
+
+
+class Accident(Enum):
+    DELETED = "was deleted"
+    REPLACED = "was replaced"
+    OVERWRITTEN = "was overwritten"
+    LOG_LOST = "lost its log"
+
+
+def identity(path: Path | str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+class Guard:
+    """One for each file: closing a second one's descriptors would drop SQLite's locks."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._users = path, WeakSet[object]()
+        self.identity = identity(path)
+        self._logs = {log: identity(log) for log in (f"{path}-wal", f"{path}-shm")}
+        self._file = FileIO(path)
+        self._index = FileIO(f"{path}-shm", "r+" if os.access(f"{path}-shm", os.W_OK) else "r")
+        self._index_bytes = 0
+        self._last_seen = self._look()
+        self._lock(fcntl.F_RDLCK)
+        self.restore_index()
+        for file in (self._file, self._index):  # a program need not close its session
+            finalize(self, file.close).atexit = False
+
+    @classmethod
+    def join(cls, path: Path, user: object) -> Guard:
+        """After the user has connected to the file, which is in WAL mode, and read from it."""
+        with _joining.lock:
+            status = path.stat()
+            if (guard := _guards.get(key := (status.st_dev, status.st_ino))) is None:
+                guard = _guards[key] = cls(path)
+            guard._users.add(user)
+            return guard
+
+    def leave(self, user: object, disconnect: Callable[[], object]) -> None:
+        with _joining.lock:
+            self._users.discard(user)
+            is_last = not self._users and not self._file.closed
+            if is_last and not self._is_overwritten():  # SQLite may now fold the log into the file
+                self._lock(fcntl.F_UNLCK)
+            disconnect()
+            if is_last:
+                _guards.pop(self.identity or (0, 0), None)
+                self._file.close()
+                self._index.close()
+
+    def _lock(self, kind: int) -> None:
+        if sys.platform == "linux":
+            for file, span in ((self._index, _USERS_OF_INDEX), (self._file, _READERS_OF_FILE)):
+                with suppress(OSError):  # not every file system has such locks
+                    request = struct.pack("hhqqi4x", kind, os.SEEK_SET, *span, 0)
+                    fcntl.fcntl(file, fcntl.F_OFD_SETLK, request)
+
+    def restore_index(self) -> None:
+        """SQLite has it mapped, and would die of a cut. Zeros make it read the log again."""
+        size_bytes = self._index_bytes if self._index.closed else self._index.seek(0, os.SEEK_END)
+        if size_bytes < self._index_bytes:
+            self._index.truncate(0)
+            self._index.truncate(self._index_bytes)
+        self._index_bytes = max(size_bytes, self._index_bytes)
+
+    def accident(self) -> Accident | None:
+        with _joining.lock:
+            if self._file.closed:
+                return None
+            if (found := identity(self._path)) != self.identity:
+                return Accident.REPLACED if found else Accident.DELETED
+            if self._is_overwritten():
+                return Accident.OVERWRITTEN
+            is_lost = any(identity(log) != own for log, own in self._logs.items())
+            return Accident.LOG_LOST if is_lost else None
+
+    def remove_logs(self) -> None:
+        """They would be applied to whatever file has taken this one's place."""
+        for log, own in self._logs.items():
+            if identity(log) == own:
+                Path(log).unlink(missing_ok=True)
+
+    def _is_overwritten(self) -> bool:
+        """Only a checkpoint changes the file, and it leaves a trace in the log's index."""
+        checkpoints, content = seen = self._look()
+        if checkpoints and checkpoints == self._last_seen[0] and content != self._last_seen[1]:
+            return True
+        self._last_seen = seen
+        return False
+
+    def _look(self) -> tuple[bytes, object]:
+        before, descriptor = self._checkpoints(), self._file.fileno()
+        content = os.fstat(descriptor).st_size, os.pread(descriptor, 100, 0)
+        return before if before == self._checkpoints() else b"", content
+
+    def _checkpoints(self) -> bytes:
+        """The log's salt and how much of it is in the file; empty while that is changing."""
+        header = os.pread(self._index.fileno(), 136, 0)
+        salt, done, begun = header[32:40], header[96:100], header[128:132]
+        return salt + done if done == begun else b""
