@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
 from continuum.cli.console import DEFAULT_STORE, StoreOption, err, say
 from continuum.errors import InvalidRequest
+from continuum.policy import CacheMode
 from continuum.session import Session
 from continuum.sizes import parse_size
+
+_KEY = "CONTINUUM_UPSTREAM_KEY"
 
 
 def serve(
@@ -26,9 +30,11 @@ def serve(
         list[str] | None, typer.Option("--model", "-m", help="The same as a MODEL argument.")
     ] = None,
     upstream: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
-            help="An OpenAI-compatible base URL to proxy; its key is CONTINUUM_UPSTREAM_KEY."
+            metavar="[NAME=]URL",
+            help="A base URL to proxy, for one provider or for all others. Repeatable. openai, "
+            "anthropic, gemini and ollama need no URL; azure, vertex and bedrock do.",
         ),
     ] = None,
     store: StoreOption = DEFAULT_STORE,
@@ -42,21 +48,34 @@ def serve(
     disk: Annotated[str, typer.Option(help="The budget for the store.")] = "20GB",
     ttl: Annotated[float | None, typer.Option(help="Seconds for which a reply keeps.")] = None,
     semantic: Annotated[bool, typer.Option(help="Also serve replies to rewordings.")] = False,
-    replay_samples: Annotated[bool, typer.Option(help="Store sampled replies too.")] = False,
+    replay_samples: Annotated[bool, typer.Option(help="The same as --sampled replay.")] = False,
     max_body: Annotated[str, typer.Option(help="A larger request gets 413.")] = "8MB",
     max_requests: Annotated[int, typer.Option(help="More at once get 429.")] = 256,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="An origin whose pages may call. Repeatable.")
+    ] = None,
+    sampled: Annotated[
+        Literal["fresh", "replay"] | None,
+        typer.Option(help="Sampled calls: not stored (the default), or each draw stored."),
+    ] = None,
+    cache: Annotated[
+        CacheMode | None, typer.Option(help="With 'only', nothing reaches a provider.")
+    ] = None,
 ) -> None:
-    """Serve models, or a caching proxy, behind OpenAI's API."""
+    """Serve models, or a caching proxy, behind the providers' APIs."""
     try:
         from continuum import server
     except ImportError as error:
         hint = "pip install 'continuum-runtime[server]'"
         raise InvalidRequest(f"the server needs {error.name}: {hint}") from None
 
+    if replay_samples and sampled not in (None, "replay"):
+        raise InvalidRequest(f"--replay-samples contradicts --sampled {sampled}")
+    defaults: dict[str, Any] = {"cache": cache} if cache else {}
     settings = server.Settings(
         models=dict(map(_named, [*(models or ()), *(model or ())])),
-        upstream=upstream,
-        upstream_key=os.environ.get("CONTINUUM_UPSTREAM_KEY"),
+        **_upstreams(upstream or []),
+        cors_origins=[origin.rstrip("/").lower() for origin in cors_origin or ()],
         api_keys=_read_keys(keys),
         max_body_bytes=parse_size(max_body, "--max-body"),
         max_requests=max_requests,
@@ -70,7 +89,8 @@ def serve(
             memory=memory,
             disk=disk,
             semantic=semantic,
-            sampled="replay" if replay_samples else "fresh",
+            sampled=sampled or ("replay" if replay_samples else "fresh"),
+            **defaults,
         ) as session,
     ):
         for name in settings.models.values():
@@ -83,6 +103,32 @@ def serve(
         running.run(sockets=[listener])
     for number, handler in former.items():
         signal.signal(number, handler)
+
+
+def _upstreams(arguments: list[str]) -> dict[str, Any]:
+    """The settings for them and their keys. No key goes to an upstream that it is not for."""
+    from continuum.server.providers import PROVIDERS
+
+    urls: dict[str, str] = {}
+    for argument in arguments:
+        found = re.fullmatch(r"([\w-]+)=(.*)", argument)
+        name, url = found.groups() if found else ("", argument)
+        if not name and argument in PROVIDERS:
+            name, url = argument, PROVIDERS[argument].address or ""
+            if not url:
+                raise InvalidRequest(f"{name} has no single address: give --upstream {name}=URL")
+        if name in urls:
+            raise InvalidRequest(f"--upstream is given twice for {name or 'all providers'}")
+        urls[name] = url
+    default, key = urls.pop("", None), os.environ.get(_KEY)
+    variables = {name: f"{_KEY}_{name.upper().replace('-', '_')}" for name in urls}
+    keys = {name: own for name, variable in variables.items() if (own := os.environ.get(variable))}
+    if key and default is None and urls.keys() - keys.keys():
+        if len(urls) > 1:
+            wanted = ", ".join(variables.values())
+            raise InvalidRequest(f"{_KEY} does not say which upstream it is for; set {wanted}")
+        keys = dict.fromkeys(urls, key)
+    return {"upstream": default, "upstream_key": key, "upstreams": urls, "upstream_keys": keys}
 
 
 def _named(argument: str) -> tuple[str, str]:

@@ -1,51 +1,16 @@
-"""Reads who is calling, what they ask and how it may be cached, within the server's limits."""
+"""Reads what a request asks and how it may be cached, within the server's limits."""
 
 from __future__ import annotations
 
 import asyncio
-import ipaddress
-from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 import orjson
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from continuum.keys import digest
-from continuum.server.settings import CLIENT_SECONDS, MAX_MODEL_CHARS, MAX_NESTING, Settings
+from continuum.server.settings import CLIENT_SECONDS, MAX_MODEL_CHARS, MAX_NESTING
 from continuum.wire.api import Json, Refusal
-
-CREDENTIAL_HEADERS = ("authorization", "openai-organization", "openai-project")
-
-
-def is_loopback(host: str | None) -> bool:
-    with suppress(ValueError):
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    return False
-
-
-def tenant_of(headers: Headers, settings: Settings) -> str:
-    """The caller's namespace, from which the key cannot be read back."""
-    if not settings.api_keys:
-        _refuse_other_sites(headers)
-        given = [headers.get(name, "") for name in CREDENTIAL_HEADERS]
-        return f"caller-{digest(*given).hex()[:32]}" if any(given) else ""
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    own = digest("API key", key.strip())
-    if scheme.lower() != "bearer" or own not in settings.key_digests:
-        message = "give one of this server's API keys as 'Authorization: Bearer KEY'"
-        raise Refusal(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
-    return f"key-{own.hex()[:32]}"
-
-
-def _refuse_other_sites(headers: Headers) -> None:
-    """A web page can reach a loopback port through its reader's browser."""
-    for url in (f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost")):
-        with suppress(ValueError):
-            if is_loopback(urlsplit(url).hostname):
-                continue
-        raise Refusal(403, "a server with no API keys answers only to a loopback Host and Origin")
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
@@ -66,7 +31,7 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
     return bytes(content)
 
 
-def parse_body(content: bytes, prompt_field: str, in_path: Json) -> Json:
+def parse_body(content: bytes, in_path: Json) -> Json:
     """With the fields that the path gives."""
     too_deep = f"is nested more than {MAX_NESTING} deep"
     try:
@@ -83,13 +48,10 @@ def parse_body(content: bytes, prompt_field: str, in_path: Json) -> Json:
     body |= in_path
     shapes = {"model": (str, "text"), "stream": (bool, "true or false")}
     shapes |= {"stream_options": (dict, "an object")}
-    for name in ("model", prompt_field):
-        if body.get(name) is None:
-            raise Refusal(400, f"{name} is required", name)
     for name, (kind, words) in shapes.items():
         if body.get(name) is not None and not isinstance(body[name], kind):
             raise Refusal(400, f"{name} must be {words}", name)
-    if len(body["model"]) > MAX_MODEL_CHARS:
+    if len(body.get("model") or "") > MAX_MODEL_CHARS:
         raise Refusal(400, f"model must be at most {MAX_MODEL_CHARS} characters", "model")
     return body
 

@@ -11,7 +11,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from continuum.errors import InvalidRequest
 from continuum.server.app import create_app
-from continuum.server.requests import is_loopback
+from continuum.server.credentials import is_loopback
 from continuum.server.settings import CLIENT_SECONDS, Settings
 from continuum.session import Session
 

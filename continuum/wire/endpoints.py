@@ -24,6 +24,10 @@ def matters(name: str) -> bool:
     return not _IRRELEVANT.search(name)
 
 
+def is_credential(name: str) -> bool:
+    return bool(re.search(_CREDENTIAL, name, re.IGNORECASE))
+
+
 def keyed_fields(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Headers that may matter, each as a digest: an unknown one could still be a secret."""
     return {name.lower(): digest(value).hex()[:32] for name, value in fields if matters(name)}

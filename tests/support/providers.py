@@ -58,6 +58,7 @@ class Seen:
     content: bytes
     at: float
     has_left: bool = False
+    method: str = "POST"
 
 
 RICH = {
@@ -186,9 +187,21 @@ def responses(turn, number, request):
 _ROUTES = {"completions": chat, "messages": messages, "responses": responses}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    media_type = "text/event-stream"
+    failure = {"type": "error", "error": {"type": "overloaded_error", "message": "busy"}}  # noqa: RUF012
+
+    def frame(self, event):
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode()
+
+    def writer(self, path):
+        return _ROUTES.get(path.rpartition("/")[2])
+
+    def streams(self):
+        return self.seen.body.get("stream")
 
     def log_message(self, *arguments):
         pass
@@ -202,21 +215,24 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         content = self.rfile.read(int(self.headers.get("content-length", 0)))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.seen = Seen(self.path, headers, json.loads(content or "{}"), content, time.time())
-        number, turn = self.server.take(self.seen)
-        write = _ROUTES.get(self.path.partition("?")[0].rpartition("/")[2])
+        body = json.loads(content) if content.startswith(b"{") else {}
+        self.seen = Seen(self.path, headers, body, content, time.time(), method=self.command)
+        self.answer(*self.server.take(self.seen))
+
+    do_GET = do_DELETE = do_PUT = do_POST
+
+    def answer(self, number, turn):
+        write = self.writer(self.path.partition("?")[0])
         whole, events = write(turn, number, self.seen.body) if write else (self.server.OTHER, [])
         if turn.status != 200:
             whole = {"type": "error", "error": {"message": turn.error, "type": "scripted"}}
-        if self.seen.body.get("stream") and turn.status == 200 and turn.body is None:
+        if self.streams() and turn.status == 200 and turn.body is None:
             self._stream(turn, events)
         else:
             self._wait(turn)
             payload = json.dumps(whole).encode() if turn.body is None else turn.body
             self._begin(turn, {"content-type": "application/json", "content-length": len(payload)})
             self.wfile.write(payload)
-
-    do_GET = do_POST
 
     def _begin(self, turn, headers):
         self.send_response(turn.status)
@@ -231,15 +247,12 @@ class _Handler(BaseHTTPRequestHandler):
                 raise ConnectionError
 
     def _stream(self, turn, events):
-        self._begin(turn, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
+        self._begin(turn, {"content-type": self.media_type, "transfer-encoding": "chunked"})
         if turn.breaks:
-            failure = {"type": "error", "error": {"type": "overloaded_error", "message": "busy"}}
-            events = events[:2] + [failure] * (turn.breaks == "error")
-        for count, event in enumerate(events):
+            events = events[:2] + [self.failure] * (turn.breaks == "error")
+        for count, data in enumerate(map(self.frame, events)):
             if count == turn.hold_after:
                 self._wait(turn)
-            name = f"event: {event['type']}\n" if "type" in event else ""
-            data = f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
         if turn.breaks == "reset":
             raise ConnectionError
@@ -252,8 +265,8 @@ class Provider(ThreadingHTTPServer):
     request_queue_size = 256
     OTHER = {"object": "list", "data": [{"id": "m-1", "object": "model"}], "input_tokens": 3}  # noqa: RUF012
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, handler=Handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.root = f"http://127.0.0.1:{self.server_port}"
         self.url = f"{self.root}/v1"
         self.seen, self.script, self.rule = [], [], lambda seen: Turn()

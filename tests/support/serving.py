@@ -19,7 +19,8 @@ from tests.support.providers import KEY, Provider, until
 from tests.support.sessions import ROOT, registry
 
 COMMAND = [sys.executable, "-c", "from continuum.cli import main; main()"]
-_AMBIENT = ("OPENAI_", "ANTHROPIC_", "CONTINUUM_API", "CONTINUUM_UP", "LANGSMITH_", "LANGCHAIN_")
+_AMBIENT = ("AWS_", "AZURE_", "GOOGLE_", "GEMINI_", "OLLAMA_")
+_AMBIENT += ("OPENAI_", "ANTHROPIC_", "CONTINUUM_API", "CONTINUUM_UP", "LANGSMITH_", "LANGCHAIN_")
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +29,7 @@ def isolated(request, monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(_AMBIENT)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     if not request.node.get_closest_marker("real"):  # loading certificates slows every new client
         monkeypatch.delenv("SSL_CERT_FILE", raising=False)

@@ -118,8 +118,9 @@ def test_one_entry_serves_it_plain_and_streamed(post, session, provider):
 
 def test_the_server_refuses_in_its_shape(session, provider):
     with serving(session, upstream=provider.url) as url:
-        response = httpx2.post(f"{url}/poets/basho:write", json={})
-    assert (response.status_code, response.json()) == (400, {"alas": "themes is required"})
+        response = httpx2.post(f"{url}/poets/basho:write", json=[])
+    assert response.status_code == 400
+    assert response.json() == {"alas": "the body must be a JSON object"}
 
 
 def test_the_log_reader_knows_it(tmp_path):
