@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
+from continuum.ambient import handled
 from continuum.backends.warming import POLL_SECONDS, Warming
 from continuum.calls import Delta
 from continuum.concurrency import Cancellation, ForkSafe
@@ -113,7 +114,7 @@ class RemoteBackend(ForkSafe, Backend):
             body = _without(field, body)
         while True:
             try:
-                return self._post(client, api, body)
+                return handled(self._post, client, api, body)
             except Exception as error:
                 if not (field := _refused_field(error, body)):
                     raise

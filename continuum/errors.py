@@ -79,5 +79,13 @@ def warn(message: str) -> None:
         logging.getLogger("continuum").warning(message)
 
 
+def advise(message: str) -> None:
+    """A warning that fails no call, even where warnings are errors."""
+    try:
+        warnings.warn(message, ContinuumWarning, stacklevel=2)
+    except ContinuumWarning:
+        logging.getLogger("continuum").warning(message)
+
+
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"

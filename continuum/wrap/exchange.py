@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Protocol, Self
 
 import orjson
 
+from continuum.ambient import announce
 from continuum.calls import Reply, ReuseStepRecord
+from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, CacheMiss, ContinuumError
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.lookup import Hit, Miss
 from continuum.protocols import Finished
-from continuum.wire.api import MALFORMED, Api, Json, StreamError
+from continuum.wire.api import MALFORMED, Api, Json
 from continuum.wire.endpoints import finished
+from continuum.wrap.errors import for_sdks, not_replayable
 
 
 class Host(Protocol):
     """The session, as a transport sees it."""
 
-    def lookup(self, foreign: Foreign) -> Hit | Miss: ...
+    def lookup(self, foreign: Foreign, cancellation: Cancellation | None = None) -> Hit | Miss: ...
 
     async def alookup(self, foreign: Foreign) -> Hit | Miss: ...
 
     def replays(self) -> bool: ...
 
 
-class _NotAReply(BackendError):
+class NotAReply(BackendError):
     """Ends the step with nothing stored. The caller gets what the provider sent."""
 
 
@@ -52,7 +53,8 @@ class Exchange:
                 return cls(api, url, headers, body)
         if host.replays():
             why = "it is malformed, or rests on state that the provider keeps"
-            raise _for_sdks(CacheMiss(f"a call to {api.route} cannot be replayed: {why}"))
+            raise not_replayable(f"a call to {api.route}", why)
+        announce("state that the provider keeps")
         return None
 
     def hit(self, reply: Reply, restates_usage: bool) -> tuple[list[tuple[bytes, bytes]], bytes]:
@@ -105,7 +107,7 @@ class StreamReader:
             if data and self._is_sound and not self._assembler.has_ended:
                 self._assembler.push(data)
                 return not (self._hides_usage and self._api.is_usage(data))
-        except (StreamError, *MALFORMED):
+        except Exception:  # whatever is wrong with it, the caller gets the stream
             self._is_sound = False
         return True
 
@@ -116,14 +118,14 @@ class StreamReader:
 
 def _finished(api: Api, response: Json | bytes | None) -> Finished:
     if response is None:
-        raise _NotAReply("the provider failed, or its stream broke off")
+        raise NotAReply("the provider failed, or its stream broke off")
     try:
         reply = api.read_reply(orjson.loads(response) if isinstance(response, bytes) else response)
         reply.to_json()
         if not api.is_finished(reply.raw or {}):
             raise ValueError("its reason to end may be a failure")
-    except MALFORMED as error:
-        raise _NotAReply(f"the provider's response is no finished reply: {error!r}") from None
+    except Exception as error:
+        raise NotAReply(f"the provider's response is no finished reply: {error!r}") from None
     return finished(reply)
 
 
@@ -145,23 +147,9 @@ def sdk_errors() -> Iterator[None]:
     """For a block that looks up or commits. A response that is no reply just ends it."""
     try:
         yield
-    except _NotAReply:
-        pass
+    except NotAReply:
+        announce("no finished reply")
     except ContinuumError as error:
-        raise _for_sdks(error) from error.__cause__
-
-
-def _for_sdks(error: ContinuumError) -> ContinuumError:
-    """An SDK reports an error that is not its own as a lost connection, and retries."""
-    bases = [("openai", "OpenAIError"), ("anthropic", "AnthropicError")]
-    loaded = tuple(filter(None, (getattr(sys.modules.get(sdk), name, None) for sdk, name in bases)))
-    kind: type = type(error)
-    own = _also(kind, loaded)(*error.args)
-    vars(own).update(vars(error))
-    return own
-
-
-@cache
-def _also(kind: type[ContinuumError], bases: tuple[type, ...]) -> type[ContinuumError]:
-    bases = tuple(base for base in bases if not issubclass(kind, base))
-    return type(kind.__name__, (kind, *bases), {"__module__": kind.__module__}) if bases else kind
+        if isinstance(error, CacheMiss):
+            announce("not stored")
+        raise for_sdks(error) from error.__cause__

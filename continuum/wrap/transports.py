@@ -1,202 +1,189 @@
-"""httpx2 transports: look up, and on a miss send and commit. They know no API."""
+"""Transports for httpx and httpx2, whichever made the request. They know no API."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, closing
-from functools import partial
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any, Self
 
-import httpx2
+import orjson
 
-from continuum.calls import Reply
-from continuum.concurrency import Cancellation
-from continuum.pipeline.lookup import Hit, Miss
-from continuum.pipeline.streams import in_thread
+from continuum.ambient import ahandled, handled
+from continuum.errors import CacheMiss
 from continuum.wire import registry
 from continuum.wire.api import Api
-from continuum.wrap.exchange import (
-    Exchange,
-    Host,
-    StreamReader,
-    reuse_headers,
-    sdk_errors,
-    step_headers,
+from continuum.wrap.errors import not_replayable
+from continuum.wrap.exchange import Host
+from continuum.wrap.responding import (
+    OUTDATED,
+    AsyncBody,
+    Body,
+    Headers,
+    ModelCall,
+    arespond,
+    respond,
 )
 
 _AS_IT_IS: dict[str, Any] = {"stream": True, "auth": None, "follow_redirects": False}
 """How the inner client sends: the outer one has applied its auth, and will follow redirects."""
-_OUTDATED = (b"x-continuum-", b"content-encoding", b"content-length")
 
 
-class Transport(httpx2.BaseTransport):
-    def __init__(self, host: Host, inner: httpx2.Client) -> None:
+def library_of(kind: type) -> Any:
+    """The one that a class is from, or derives from. None if it is neither."""
+    for base in kind.__mro__:
+        if (name := base.__module__.partition(".")[0]) in ("httpx", "httpx2"):
+            return sys.modules[name]
+    return None
+
+
+class Transport:
+    def __init__(self, host: Host, inner: Any) -> None:
         self._host, self._inner = host, inner
 
-    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        if api := _api_of(request):
-            url, content = str(request.url), request.read()
-            if exchange := Exchange.of(api, url, request.headers, content, self._host):
-                return self._respond(request, exchange)
-        return self._inner.send(request, **_AS_IT_IS)
-
-    def _respond(self, request: httpx2.Request, exchange: Exchange) -> httpx2.Response:
-        found = reply = None
-        try:  # from before the lookup, so that no interrupt comes between
-            with sdk_errors():
-                found = self._host.lookup(exchange.foreign)
-                if isinstance(found, Hit):
-                    return _hit(*exchange.hit(found.reply, restates_usage=False))
-                found.resume()
-                for body in exchange.bodies:
-                    upstream = self._inner.send(_with_body(request, body), **_AS_IT_IS)
-                    if reader := exchange.reader(upstream.status_code, upstream.headers, body):
-                        found.pause()
-                        return _passed_on(upstream, None, _Body(upstream, reader, found))
-                    with closing(upstream):
-                        outcome = upstream.status_code, upstream.read()
-                    if not exchange.api.refuses_usage(*outcome):
-                        break
-                with found:
-                    reply = found.commit(exchange.finished(*outcome))
-        except BaseException as error:
-            if isinstance(found, Miss):
-                found.abandon(error)
-            raise
-        return _passed_on(upstream, reply)
+    def handle_request(self, request: Any) -> Any:
+        return handle(self._host, _api_of(request), request, partial(self._inner.send, **_AS_IT_IS))
 
     def close(self) -> None:
         self._inner.close()
 
+    def __enter__(self) -> Self:
+        return self
 
-class _Body(httpx2.SyncByteStream):
-    def __init__(self, upstream: httpx2.Response, reader: StreamReader, miss: Miss) -> None:
-        self._upstream, self._miss, self._chunks = upstream, miss, self._read(reader)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return self._chunks  # an SDK starts over after the last event, to drain the stream
-
-    def _read(self, reader: StreamReader) -> Iterator[bytes]:
-        with closing(self), sdk_errors(), self._miss as miss:
-            try:
-                for chunk in self._upstream.iter_bytes():  # to its end, which keeps the connection
-                    if passed := reader.feed(chunk):
-                        miss.pause()
-                        yield passed
-                        miss.resume()
-            except httpx2.TransportError:
-                if not reader.is_whole:
-                    raise
-            miss.commit(reader.finished())
-        yield reader.tail
-
-    def close(self) -> None:
-        self._miss.abandon()
-        self._upstream.close()
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
 
-class AsyncTransport(httpx2.AsyncBaseTransport):
-    """A call in flight holds no thread. The proxy names its API, and its hits restate the usage."""
+class AsyncTransport:
+    """The proxy names its API, and its hits restate the usage."""
 
-    def __init__(self, host: Host, inner: httpx2.AsyncClient, proxied: Api | None = None) -> None:
+    def __init__(self, host: Host, inner: Any, proxied: Api | None = None) -> None:
         self._host, self._inner, self._proxied = host, inner, proxied
 
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        if api := self._proxied or _api_of(request):
-            url, content = str(request.url), await request.aread()
-            if exchange := Exchange.of(api, url, request.headers, content, self._host):
-                return await self._respond(request, exchange)
-        return await self._inner.send(request, **_AS_IT_IS)
-
-    async def _respond(self, request: httpx2.Request, exchange: Exchange) -> httpx2.Response:
-        reply = None
-        with sdk_errors():
-            found = await self._host.alookup(exchange.foreign)
-            if isinstance(found, Hit):
-                return _hit(*exchange.hit(found.reply, restates_usage=bool(self._proxied)))
-            async with _abandoned_on_error(found):
-                for body in exchange.bodies:
-                    upstream = await self._inner.send(_with_body(request, body), **_AS_IT_IS)
-                    if reader := exchange.reader(upstream.status_code, upstream.headers, body):
-                        found.pause()
-                        return _passed_on(upstream, None, _AsyncBody(upstream, reader, found))
-                    async with aclosing(upstream):
-                        outcome = upstream.status_code, await upstream.aread()
-                    if not exchange.api.refuses_usage(*outcome):
-                        break
-                reply = await found.acommit(exchange.finished(*outcome))
-        return _passed_on(upstream, reply)
+    async def handle_async_request(self, request: Any) -> Any:
+        api, send = self._proxied or _api_of(request), partial(self._inner.send, **_AS_IT_IS)
+        return await ahandle(self._host, api, request, send, bool(self._proxied))
 
     async def aclose(self) -> None:
         await self._inner.aclose()
 
+    async def __aenter__(self) -> Self:
+        return self
 
-class _AsyncBody(httpx2.AsyncByteStream):
-    def __init__(self, upstream: httpx2.Response, reader: StreamReader, miss: Miss) -> None:
-        self._upstream, self._miss, self._chunks = upstream, miss, self._read(reader)
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self._chunks
-
-    async def _read(self, reader: StreamReader) -> AsyncIterator[bytes]:
-        with sdk_errors():
-            async with aclosing(self), _abandoned_on_error(miss := self._miss):
-                try:
-                    async for chunk in self._upstream.aiter_bytes():
-                        if passed := reader.feed(chunk):
-                            miss.pause()
-                            yield passed
-                            miss.resume()
-                except httpx2.TransportError:
-                    if not reader.is_whole:
-                        raise
-                await miss.acommit(reader.finished())
-        yield reader.tail
-
-    async def aclose(self) -> None:
-        self._miss.abandon()
-        await self._upstream.aclose()
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
 
 
-@asynccontextmanager
-async def _abandoned_on_error(miss: Miss) -> AsyncIterator[None]:
-    miss.resume()
+def handle(host: Host, api: Api | None, request: Any, send: Callable[[Any], Any]) -> Any:
+    """The response to a provider's request. With no `api`, its route is not stored."""
     try:
-        try:
-            yield
-        except Exception as error:  # observers hear of it, and must not run on the loop
-            await in_thread(partial(miss.abandon, error), Cancellation(), "commit")
-            raise
-    except BaseException:
-        miss.abandon()
-        raise
+        if api is None:
+            _refuse_in_replay(host, request)
+            return send(request)
+        call = ModelCall(api, str(request.url), request.headers, request.read())
+        return respond(host, call, _Channel(request, partial(handled, send)))
+    except CacheMiss as error:
+        return refusal(request, error)
 
 
-def _api_of(request: httpx2.Request) -> Api | None:
+async def ahandle(
+    host: Host,
+    api: Api | None,
+    request: Any,
+    send: Callable[[Any], Any],
+    restates_usage: bool = False,
+) -> Any:
+    try:
+        if api is None:
+            _refuse_in_replay(host, request)
+            return await send(request)
+        call = ModelCall(api, str(request.url), request.headers, await request.aread())
+        channel = _Channel(request, partial(ahandled, send))
+        return await arespond(host, call, channel, restates_usage)
+    except CacheMiss as error:
+        return refusal(request, error)
+
+
+def _api_of(request: Any) -> Api | None:
     return registry.find(request.url.path) if request.method == "POST" else None
 
 
-def _with_body(request: httpx2.Request, body: bytes | None) -> httpx2.Request:
-    if body is None:
-        return request
-    headers = request.headers.copy()
-    headers["content-length"] = str(len(body))
-    return httpx2.Request(
-        "POST", request.url, headers=headers, content=body, extensions=request.extensions
-    )
+def _refuse_in_replay(host: Host, request: Any) -> None:
+    if host.replays():
+        raise not_replayable(f"{request.method} {request.url.path}")
 
 
-def _hit(headers: list[tuple[bytes, bytes]], content: bytes) -> httpx2.Response:
-    return httpx2.Response(200, headers=headers, stream=httpx2.ByteStream(content))
+def refusal(request: Any, error: Exception) -> Any:
+    """Raises the error, or gives a response that will.
+
+    The generated SDKs that are built on httpx retry whatever a transport raises, and then report a
+    lost connection. What `raise_for_status` raises, they let through.
+    """
+    library = library_of(type(request))
+    if library.__name__ != "httpx" or "x-stainless-lang" not in request.headers:
+        raise error
+
+    def raise_for_status() -> None:
+        raise error
+
+    content = orjson.dumps({"error": {"type": "CacheMiss", "message": str(error)}})
+    headers = {"content-type": "application/json", "x-should-retry": "false"}
+    response = library.Response(412, headers=headers, content=content)
+    response.raise_for_status = raise_for_status
+    return response
 
 
-def _passed_on(
-    upstream: httpx2.Response, reply: Reply | None, body: _Body | _AsyncBody | None = None
-) -> httpx2.Response:
-    """The provider's response, decoded, with its own content unless `body` streams it."""
-    headers = [pair for pair in upstream.headers.raw if not pair[0].lower().startswith(_OUTDATED)]
-    headers += step_headers(reply.step) if reply else reuse_headers("backend", None) if body else []
-    stream = body or httpx2.ByteStream(upstream.content)
-    return httpx2.Response(
-        upstream.status_code, headers=headers, stream=stream, extensions=upstream.extensions
-    )
+class _Channel:
+    def __init__(self, request: Any, send: Callable[[Any], Any]) -> None:
+        self._request, self._send, self._library = request, send, library_of(type(request))
+
+    def send(self, body: bytes | None) -> Any:
+        request = self._request
+        if body is not None:
+            headers = request.headers.copy()
+            headers.pop("transfer-encoding", None)
+            headers["content-length"] = str(len(body))
+            request = self._library.Request(
+                "POST", request.url, headers=headers, content=body, extensions=request.extensions
+            )
+        return self._send(request)
+
+    def pass_through(self) -> Any:
+        return self.send(None)
+
+    def response(self, upstream: Any, headers: Headers, content: bytes | Body | AsyncBody) -> Any:
+        library = self._library
+        if isinstance(content, bytes):
+            stream = library.ByteStream(content)
+        else:
+            stream = _streams(library)[isinstance(content, AsyncBody)](content)
+        if upstream is None:
+            return library.Response(200, headers=headers, stream=stream)
+        theirs = [pair for pair in upstream.headers.raw if not pair[0].lower().startswith(OUTDATED)]
+        return library.Response(
+            upstream.status_code,
+            headers=theirs + headers,
+            stream=stream,
+            extensions=upstream.extensions,
+        )
+
+
+@cache
+def _streams(library: Any) -> tuple[type, type]:
+    """A client takes only streams of its own library's classes."""
+
+    class Stream(library.SyncByteStream):  # type: ignore[misc]
+        def __init__(self, body: Body) -> None:
+            self._body, self.close = body, body.close
+
+        def __iter__(self) -> Iterator[bytes]:
+            return iter(self._body)
+
+    class AsyncStream(library.AsyncByteStream):  # type: ignore[misc]
+        def __init__(self, body: AsyncBody) -> None:
+            self._body, self.aclose = body, body.aclose
+
+        def __aiter__(self) -> Any:
+            return aiter(self._body)
+
+    return Stream, AsyncStream

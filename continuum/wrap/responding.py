@@ -1,0 +1,199 @@
+"""The way of one model call: look up, and on a miss send and commit. It knows no HTTP library."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from continuum.ambient import announce
+from continuum.calls import Reason, Reply
+from continuum.concurrency import Cancellation
+from continuum.errors import CacheMiss, Cancelled, InvalidRequest, describe
+from continuum.pipeline.lookup import Hit, Miss
+from continuum.pipeline.streams import in_thread
+from continuum.wire.api import Api
+from continuum.wrap.errors import not_replayable, warn_once
+from continuum.wrap.exchange import (
+    Exchange,
+    Host,
+    StreamReader,
+    reuse_headers,
+    sdk_errors,
+    step_headers,
+)
+
+R = TypeVar("R", covariant=True)
+Headers = list[tuple[bytes, bytes]]
+OUTDATED = (b"x-continuum-", b"content-encoding", b"content-length")
+"""How those of a provider's headers begin that do not hold for what is passed on."""
+
+
+class ModelCall(NamedTuple):
+    api: Api
+    url: str
+    headers: Mapping[str, str]
+    content: bytes
+
+
+class Channel(Protocol[R]):
+    """One request, in the terms of its HTTP library."""
+
+    def send(self, body: bytes | None) -> Any:
+        """The provider's response, unread, with httpx's methods. None is the caller's own body."""
+
+    def pass_through(self) -> Any:
+        """The provider's response as the library made it."""
+
+    def response(self, upstream: Any, headers: Headers, content: bytes | Body | AsyncBody) -> R:
+        """For the caller. It has the status and headers of `upstream`, unless that is None."""
+
+
+def respond(host: Host, call: ModelCall, channel: Channel[R]) -> R:
+    if (exchange := Exchange.of(*call, host)) is None:
+        return channel.pass_through()  # type: ignore[no-any-return]
+    found = reply = upstream = None
+    try:  # from before the lookup, so that no interrupt comes between
+        with sdk_errors():
+            with _survived(host):
+                found = host.lookup(exchange.foreign)
+                if isinstance(found, Hit):
+                    return channel.response(None, *exchange.hit(found.reply, restates_usage=False))
+            if not isinstance(found, Miss):
+                return channel.pass_through()
+            found.resume()
+            for body in exchange.bodies:
+                upstream = channel.send(body)
+                if reader := exchange.reader(upstream.status_code, upstream.headers, body):
+                    found.pause()
+                    return channel.response(upstream, _STREAMED, Body(upstream, reader, found))
+                with closing(upstream):
+                    status, content = upstream.status_code, upstream.read()
+                if not exchange.api.refuses_usage(status, content):
+                    break
+            with found:
+                reply = found.commit(exchange.finished(status, content))
+    except BaseException as error:
+        if isinstance(found, Miss):
+            found.abandon(error)
+        raise
+    return channel.response(upstream, _committed(host, reply), content)
+
+
+async def arespond(host: Host, call: ModelCall, channel: Channel[R], restates_usage: bool) -> R:
+    """A call in flight holds no thread."""
+    if (exchange := Exchange.of(*call, host)) is None:
+        return await channel.pass_through()  # type: ignore[no-any-return]
+    found = reply = None
+    with sdk_errors():
+        with _survived(host):
+            found = await host.alookup(exchange.foreign)
+            if isinstance(found, Hit):
+                return channel.response(None, *exchange.hit(found.reply, restates_usage))
+        if not isinstance(found, Miss):
+            return await channel.pass_through()
+        async with _abandoned_on_error(found):
+            for body in exchange.bodies:
+                upstream = await channel.send(body)
+                if reader := exchange.reader(upstream.status_code, upstream.headers, body):
+                    found.pause()
+                    return channel.response(upstream, _STREAMED, AsyncBody(upstream, reader, found))
+                async with aclosing(upstream):
+                    status, content = upstream.status_code, await upstream.aread()
+                if not exchange.api.refuses_usage(status, content):
+                    break
+            reply = await found.acommit(exchange.finished(status, content))
+    return channel.response(upstream, _committed(host, reply), content)
+
+
+_STREAMED = reuse_headers("backend", None)
+
+
+def _committed(host: Host, reply: Reply | None) -> Headers:
+    if reply and any(lookup.reason is Reason.DAMAGED for lookup in reply.step.lookups):
+        warn_once(host, "a stored reply was damaged, so its call went to the provider")
+    return step_headers(reply.step) if reply else []
+
+
+@contextmanager
+def _survived(host: Host) -> Iterator[None]:
+    """Outside replay, a fault of the cache's own only ends the block."""
+    try:
+        yield
+    except (CacheMiss, Cancelled, InvalidRequest):
+        raise
+    except Exception as error:
+        if host.replays():
+            raise not_replayable("the call", describe(error)) from error
+        announce("the cache failed")
+        warn_once(host, f"a reply cannot be read ({describe(error)}); its call goes through")
+
+
+class Body:
+    """A stream on its way to the caller, which is committed at its end."""
+
+    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss) -> None:
+        self._upstream, self._miss, self._chunks = upstream, miss, self._read(reader)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._chunks  # an SDK starts over after the last event, to drain the stream
+
+    def _read(self, reader: StreamReader) -> Iterator[bytes]:
+        with closing(self), sdk_errors(), self._miss as miss:
+            try:
+                for chunk in self._upstream.iter_bytes():  # to its end, which keeps the connection
+                    if passed := reader.feed(chunk):
+                        miss.pause()
+                        yield passed
+                        miss.resume()
+            except Exception:
+                if not reader.is_whole:
+                    raise
+            miss.commit(reader.finished())
+        yield reader.tail
+
+    def close(self) -> None:
+        self._miss.abandon()
+        self._upstream.close()
+
+
+class AsyncBody:
+    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss) -> None:
+        self._upstream, self._miss, self._chunks = upstream, miss, self._read(reader)
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._chunks
+
+    async def _read(self, reader: StreamReader) -> AsyncIterator[bytes]:
+        with sdk_errors():
+            async with aclosing(self), _abandoned_on_error(miss := self._miss):
+                try:
+                    async for chunk in self._upstream.aiter_bytes():
+                        if passed := reader.feed(chunk):
+                            miss.pause()
+                            yield passed
+                            miss.resume()
+                except Exception:
+                    if not reader.is_whole:
+                        raise
+                await miss.acommit(reader.finished())
+        yield reader.tail
+
+    async def aclose(self) -> None:
+        self._miss.abandon()
+        await self._upstream.aclose()
+
+
+@asynccontextmanager
+async def _abandoned_on_error(miss: Miss) -> AsyncIterator[None]:
+    miss.resume()
+    try:
+        try:
+            yield
+        except Exception as error:  # observers hear of it, and must not run on the loop
+            await in_thread(partial(miss.abandon, error), Cancellation(), "commit")
+            raise
+    except BaseException:
+        miss.abandon()
+        raise
