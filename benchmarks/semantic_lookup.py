@@ -16,7 +16,7 @@ import numpy as np
 
 from continuum import Reason, Reply
 from continuum.keys import digest
-from continuum.store.questions import QuestionRows, StoredQuestion
+from continuum.store.rows.questions import QuestionRows, StoredQuestion
 from continuum.store.store import Store
 from continuum.stored import StoredReply
 from continuum.tiers.question import Question

@@ -12,7 +12,7 @@ from continuum.policy import ReusePolicy
 from continuum.stored import StoredReply
 
 if TYPE_CHECKING:
-    from continuum.context import ContextCacheRequest, Hold, KVCacheIndex, StateSpec
+    from continuum.context import ContextCacheRequest, KVCacheIndex, Lease, StateSpec
 
 UNKNOWN = "\ufdd0"
 """Stands, in a foreseen request, for text that is not known yet. It is a Unicode noncharacter."""
@@ -48,11 +48,11 @@ class StateStore(Protocol):
     def restore(self, request: ContextCacheRequest, slot: int) -> bool:
         """Advances a prepared slot through stored state. Returns False if it met damage."""
 
-    def save(self, hold: Hold) -> None:
-        """Writes the held state in the background, and then releases it."""
+    def save(self, lease: Lease) -> None:
+        """Writes the leased state in the background, and then releases it."""
 
     def flush(self) -> None:
-        """Waits until every hold has been released."""
+        """Waits until every lease has been released."""
 
 
 class Context(NamedTuple):

@@ -33,8 +33,8 @@ class Origin:
 
     moment: Moment
     store: object
-    notice: int
-    """The newest of that store's notices, by which other processes' forgettings are dated."""
+    invalidation: int
+    """The newest of that store's invalidations, by which other processes' forgettings are dated."""
     namespace: str
     model: str = ""
     key: bytes = b""

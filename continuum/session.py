@@ -103,7 +103,7 @@ class Session(SessionControls):
             disk_bytes,
             blobs=blobs,
             readonly=readonly,
-            rides_outages=not runtime.replays_only,
+            tolerates_outages=not runtime.replays_only,
             clock=clock,
         )
         runtime.attach_store(

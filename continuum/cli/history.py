@@ -98,7 +98,7 @@ def explain(
 ) -> None:
     """Say which tier served a stored step, or why each did not."""
     from continuum.metrics.explain import Explainer
-    from continuum.store.history import History
+    from continuum.store.rows.history import History
     from continuum.store.store import Store
 
     with Store.open(store, readonly=True) as opened:

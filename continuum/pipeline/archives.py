@@ -21,16 +21,17 @@ from sqlalchemy import select, union
 from continuum.errors import InvalidRequest, StoreError, warn
 from continuum.pipeline.models import ModelDirectory
 from continuum.registry import BackendRegistry
-from continuum.store import opening, schema
-from continuum.store.blobs import FolderBlobs
-from continuum.store.connections import FAILURES, cause_of
-from continuum.store.facts import FactRows
-from continuum.store.local import LocalDatabase
-from continuum.store.memories import MemoryRows
-from continuum.store.questions import QuestionRows
-from continuum.store.replies import ReplyRows
-from continuum.store.segments import SegmentRows
+from continuum.store import schema
+from continuum.store.db import opening
+from continuum.store.db.connections import FAILURES, cause_of
+from continuum.store.db.local import LocalDatabase
+from continuum.store.rows.facts import FactRows
+from continuum.store.rows.memories import MemoryRows
+from continuum.store.rows.questions import QuestionRows
+from continuum.store.rows.replies import ReplyRows
 from continuum.store.store import UNLIMITED, Store
+from continuum.store.tensors.blobs import FolderBlobs
+from continuum.store.tensors.segments import SegmentRows
 from continuum.tiers.memo import MemoTable
 
 T = TypeVar("T")

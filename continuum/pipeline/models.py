@@ -10,7 +10,7 @@ from continuum.protocols import Backend
 from continuum.registry import BackendRegistry
 
 if TYPE_CHECKING:
-    from continuum.store.facts import FactRows
+    from continuum.store.rows.facts import FactRows
 
 _IDENTITIES_KEPT = 16
 _MAX_FACTS = 4096

@@ -35,8 +35,8 @@ from continuum.tiers.semantic import (
 )
 
 if TYPE_CHECKING:
-    from continuum.store.history import History
-    from continuum.store.journal import Journal
+    from continuum.store.rows.history import History
+    from continuum.store.rows.journal import Journal
     from continuum.store.store import Store
 
 MAX_ENTRIES = 65_536
@@ -80,10 +80,10 @@ class Runtime(ForkSafe):
         self.after_fork()
 
     def attach_store(self, store: Store, memory_bytes: int, semantic_mode: str | None) -> None:
-        from continuum.store.facts import FactRows
-        from continuum.store.history import History
-        from continuum.store.journal import Journal
-        from continuum.store.replies import ReplyRows
+        from continuum.store.rows.facts import FactRows
+        from continuum.store.rows.history import History
+        from continuum.store.rows.journal import Journal
+        from continuum.store.rows.replies import ReplyRows
 
         memo_bytes = max(1, memory_bytes // MEMO_SHARE)
         semantic_bytes = max(1, memory_bytes // SEMANTIC_SHARE) if semantic_mode else 0
@@ -106,7 +106,7 @@ class Runtime(ForkSafe):
         self.explainer = Explainer(self.history)
         if not store.readonly:
             self.in_flight = CallsInFlight(store.database)
-        store.notices.listen(self.drop_from_memory)
+        store.invalidations.listen(self.drop_from_memory)
 
     def after_fork(self) -> None:
         self._step_ids = map(f"{os.urandom(6).hex()}-{{}}".format, itertools.count(1))
@@ -120,21 +120,21 @@ class Runtime(ForkSafe):
         if self.is_closed:
             raise InvalidRequest("the session is closed")
         if self.store:
-            self.store.notices.deliver()
+            self.store.invalidations.deliver()
             database = self.store.database
-            if database.num_outages != self._outages_made_good and not database.is_away:
+            if database.num_outages != self._outages_made_good and not database.is_unreachable:
                 self._outages_made_good = database.num_outages
                 self.models.refile()
 
     def origin(self, namespace: str, moment: Moment | None = None) -> Origin:
         """Of work that begins now, or in this process began at `moment`. It catches up first."""
         self.catch_up()
-        notice = self.store.notices.last_heard if self.store else 0
-        return Origin(moment or self.moment, self.store, notice, namespace)
+        invalidation = self.store.invalidations.last_heard if self.store else 0
+        return Origin(moment or self.moment, self.store, invalidation, namespace)
 
     def journal(self) -> Journal:
         """The store's; a session with no store keeps one in memory."""
-        from continuum.store.journal import Journal
+        from continuum.store.rows.journal import Journal
         from continuum.store.store import Store
 
         with self.lock:
@@ -218,7 +218,7 @@ class Runtime(ForkSafe):
         num_outages = database.num_outages if database else 0
 
         def check() -> None:
-            if database and (database.is_away or database.num_outages != num_outages):
+            if database and (database.is_unreachable or database.num_outages != num_outages):
                 raise StoreError(f"{consequence}: {database.name} cannot be reached")
 
         check()
@@ -270,7 +270,7 @@ class Runtime(ForkSafe):
 
 @contextmanager
 def _history_of(reopen: Callable[[], Store]) -> Iterator[History | None]:
-    from continuum.store.history import History
+    from continuum.store.rows.history import History
 
     try:
         store = reopen()

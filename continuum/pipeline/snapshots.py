@@ -7,15 +7,15 @@ from pathlib import Path
 
 from continuum.errors import StoreError, warn
 from continuum.pipeline.runtime import Runtime
-from continuum.store import opening
-from continuum.store.addresses import Location, Server, locate
-from continuum.store.blobs import FolderBlobs
-from continuum.store.connections import FAILURES, cause_of
-from continuum.store.facts import FactRows
-from continuum.store.local import LocalDatabase
-from continuum.store.replies import ReplyRows
+from continuum.store.db import opening
+from continuum.store.db.addresses import Location, Server, locate
+from continuum.store.db.connections import FAILURES, cause_of
+from continuum.store.db.local import LocalDatabase
+from continuum.store.rows.facts import FactRows
+from continuum.store.rows.replies import ReplyRows
 from continuum.store.schema import PAGE_BYTES
 from continuum.store.store import UNLIMITED, Store
+from continuum.store.tensors.blobs import FolderBlobs
 from continuum.tiers.layers import LayerKVCacheIndex
 from continuum.tiers.memo import MemoTable
 from continuum.tiers.memory_graph import MemoryGraphStore
@@ -32,7 +32,7 @@ def save(runtime: Runtime, location: Location) -> bool:
     runtime.flush()
     if runtime.store and _is_own(runtime, path):
         store = runtime.store
-        return store.failure is None and not (store.readonly or store.database.is_away)
+        return store.failure is None and not (store.readonly or store.database.is_unreachable)
     if not isinstance(path, Path):
         raise StoreError("a snapshot needs a file")
     replaces = opening.format_version(path) is not None

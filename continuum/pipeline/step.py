@@ -67,7 +67,10 @@ class Step:
         self._choose_tiers(is_stored=self._choose_draw())
         origin.model, origin.key = identity, self._key
         if call.run_origin:
-            origin.moment, origin.notice = call.run_origin.moment, call.run_origin.notice
+            origin.moment, origin.invalidation = (
+                call.run_origin.moment,
+                call.run_origin.invalidation,
+            )
         if (reply := self._from_memo()) is not None:
             return reply
         self._request = call.request(self._draw)

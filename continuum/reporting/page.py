@@ -17,7 +17,7 @@ from continuum.metrics.explain import Explainer
 from continuum.metrics.summary import printable
 from continuum.reporting import stats
 from continuum.sizes import format_size
-from continuum.store.history import History
+from continuum.store.rows.history import History
 from continuum.store.store import Store
 
 MAX_RUNS, MAX_BARS, MAX_NODES, MAX_MISSES = 20, 60, 120, 10

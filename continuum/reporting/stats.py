@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from continuum.calls import Reason, ReuseStepRecord, Tier
 from continuum.errors import InvalidRequest
 from continuum.store import schema
-from continuum.store.history import History
+from continuum.store.rows.history import History
 from continuum.store.store import Store
 
 _TABLES = {

@@ -23,15 +23,17 @@ from sqlalchemy import (
 
 from continuum.context.spec import StateSpec
 from continuum.errors import StoreError
-from continuum.store import budget, holders, salvage, schema
-from continuum.store.addresses import Location
-from continuum.store.blobs import FolderBlobs
-from continuum.store.connections import FAILURES, Writing, cause_of, is_damage
-from continuum.store.opening import Damaged
-from continuum.store.reading import Reader
+from continuum.store import schema
+from continuum.store.db import salvage
+from continuum.store.db.addresses import Location
+from continuum.store.db.connections import FAILURES, Writing, cause_of, is_damage
+from continuum.store.db.opening import Damaged
+from continuum.store.rows import budget, holders
 from continuum.store.schema import is_intact, segments, states
-from continuum.store.shared_blobs import SharedBlobs
 from continuum.store.store import Store
+from continuum.store.tensors.blobs import FolderBlobs
+from continuum.store.tensors.reading import Reader
+from continuum.store.tensors.shared_blobs import SharedBlobs
 
 _ROWID = literal_column("rowid", Integer).label("rowid")
 _SERVER_BATCH = 64

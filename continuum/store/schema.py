@@ -220,7 +220,7 @@ evictions = Table(
     _checksum(),
 )
 
-departures = Table(
+tombstones = Table(
     "departures",
     metadata,
     _serial(),
@@ -238,7 +238,7 @@ facts = Table(
     _checksum(),
 )
 
-notices = Table(
+invalidations = Table(
     "notices",
     metadata,
     _serial(),
@@ -268,7 +268,7 @@ forgettings = Table(
     "forgettings",
     metadata,
     _serial(),
-    _column("notice", BigInteger, index=True),
+    _column("invalidation", BigInteger, index=True),
     _column("subject", LargeBinary),
     _checksum(),
     info={"since": "2"},

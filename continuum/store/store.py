@@ -26,15 +26,17 @@ from sqlalchemy.exc import IntegrityError
 
 from continuum.errors import StoreError, warn
 from continuum.scope import Scope, current_origin
-from continuum.store import budget, forgettings, opening, pieces, schema
-from continuum.store.addresses import Location, Server, locate
-from continuum.store.connections import FAILURES, Writing, cause_of, is_damage
-from continuum.store.database import Database
-from continuum.store.forgettings import Fence
-from continuum.store.local import LocalDatabase
-from continuum.store.notices import Notices
-from continuum.store.outage import Away
-from continuum.store.statements import Statement
+from continuum.store import schema
+from continuum.store.db import opening
+from continuum.store.db.addresses import Location, Server, locate
+from continuum.store.db.connections import FAILURES, Writing, cause_of, is_damage
+from continuum.store.db.database import Database
+from continuum.store.db.invalidations import Invalidations
+from continuum.store.db.local import LocalDatabase
+from continuum.store.db.outage import Unreachable
+from continuum.store.db.statements import Statement
+from continuum.store.rows import budget, forgettings, pieces
+from continuum.store.rows.forgettings import Fence
 
 T = TypeVar("T")
 UNLIMITED = 2**62
@@ -45,7 +47,7 @@ _SCAN_BYTES = 4 << 20
 class Store:
     """A read that fails finds nothing, and a write that fails is skipped, with one warning.
 
-    Unless it was opened to ride out outages, either raises `Away` while its database is.
+    Unless it was opened to tolerate outages, either raises `Unreachable` while its database is.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class Store:
         self._next_collection = time.monotonic() + COLLECT_SECONDS
         self._uses: deque[bytes] = deque(maxlen=0 if self.readonly else 100_000)
         self._has_met_damage = False
-        self.notices = Notices(database, self._attend)
+        self.invalidations = Invalidations(database, self._recover_files)
         self.reopen: Callable[[], Store] | None = None
         """Opens the same store again, to be read after this one has been closed."""
 
@@ -81,23 +83,25 @@ class Store:
         blobs: Location | None = None,
         readonly: bool = False,
         create: bool = True,
-        rides_outages: bool = False,
+        tolerates_outages: bool = False,
         clock: Callable[[], float] = time.time,
     ) -> Self:
         place, create = locate(location, blobs), create and not readonly
         database: Database
         if isinstance(place, Server):
-            from continuum.store.shared import SharedDatabase
+            from continuum.store.db.shared import SharedDatabase
 
             database = SharedDatabase(
-                place, readonly=readonly, create=create, rides_outages=rides_outages
+                place, readonly=readonly, create=create, tolerates_outages=tolerates_outages
             )
         else:
             database = LocalDatabase.open(place, disk_bytes, readonly=readonly, create=create)
         store = cls(database, disk_bytes, clock=clock)
         if place is not None:
             address = location if isinstance(place, Server) else place
-            store.reopen = partial(cls.open, address, readonly=True, rides_outages=rides_outages)
+            store.reopen = partial(
+                cls.open, address, readonly=True, tolerates_outages=tolerates_outages
+            )
         store.collect_orphans()
         # Looking first, so that opening need not wait for another process's write.
         with suppress(*FAILURES):
@@ -110,7 +114,7 @@ class Store:
     # Reading
 
     def ask(self, query: Executable, **values: Any) -> Sequence[RowMapping]:
-        """Like `rows`, for those who must not take an outage for absence: it raises `Away`."""
+        """Like `rows`, where an outage must not pass for absence: it raises `Unreachable`."""
         try:
             return self._reader.read(lambda db: db.execute(query, values).mappings().all())
         except FAILURES as error:
@@ -124,7 +128,7 @@ class Store:
             return self._unread(error)
 
     def _unread(self, error: BaseException) -> list[Any]:
-        if isinstance(error, Away):
+        if isinstance(error, Unreachable):
             raise error
         self.num_damaged += 1
         self._report_damage(error)
@@ -138,12 +142,12 @@ class Store:
     def rows(self, query: Executable, **values: Any) -> Sequence[RowMapping]:
         try:
             return self.ask(query, **values)
-        except Away as error:
-            self.ride_out(error)
+        except Unreachable as error:
+            self.tolerate(error)
             return []
 
-    def ride_out(self, error: Away) -> None:
-        if not self.database.rides_outages:
+    def tolerate(self, error: Unreachable) -> None:
+        if not self.database.tolerates_outages:
             raise error
 
     def intact(self, table: Table, query: Executable, **values: Any) -> list[RowMapping]:
@@ -187,16 +191,16 @@ class Store:
 
     # Writing
 
-    def _attend(self) -> None:
+    def _recover_files(self) -> None:
         try:
-            self.database.attend(create=True)
+            self.database.recover_files(create=True)
         except FAILURES as error:
             self.report_failure(error)
 
     def _commit(self, change: Callable[[Connection], T], writing: Writing) -> T:
         with self.writer.lock:
             result = self.writer.write(change, writing)
-            seconds_until_heard = self.notices.announce()
+            seconds_until_heard = self.invalidations.announce()
         if seconds_until_heard:
             time.sleep(seconds_until_heard)
         return result
@@ -218,11 +222,11 @@ class Store:
 
         def fenced(connection: Connection) -> T | None:
             if origin and origin.store is self and not origin.refused_for:
-                origin.refused_for = Fence(connection, origin.notice).covering(origin)
+                origin.refused_for = Fence(connection, origin.invalidation).covering(origin)
             return None if origin and origin.forgotten() else change(connection)
 
         try:
-            if not self.database.attend(create=writing is Writing.BESIDE):
+            if not self.database.recover_files(create=writing is Writing.BESIDE):
                 return None
             try:
                 result = self._commit(fenced, writing)
@@ -237,8 +241,8 @@ class Store:
         return result
 
     def report_failure(self, error: BaseException) -> None:
-        if isinstance(error, Away):
-            self.ride_out(error)
+        if isinstance(error, Unreachable):
+            self.tolerate(error)
             return
         is_first, self.failure = self.failure is None, cause_of(error)
         if is_first and is_damage(error):
@@ -311,32 +315,32 @@ class Store:
             for scope in scopes:
                 step_id = (step_ids or {}).get(scope.subject, "")
                 num_replies += forgettings.delete_covered(connection, scope, step_id, dead_blobs)
-                forgettings.add(connection, scope, self.notices.post(connection, scope))
+                forgettings.add(connection, scope, self.invalidations.post(connection, scope))
             return num_replies, dead_blobs
 
         try:
             num_replies, dead_blobs = self._commit(delete_all, Writing.ALONE)
         except FAILURES as error:
             raise StoreError(f"nothing was forgotten in {self.name}: {cause_of(error)}") from error
-        self.notices.deliver()
+        self.invalidations.deliver()
         self.blobs.delete(dead_blobs)
         try:
             self.database.erase_deleted()
         finally:
-            self.notices.announce(always=True)  # the file may be a new one
+            self.invalidations.announce(always=True)  # the file may be a new one
         return num_replies
 
     def overwrite_with(self, source: Store) -> None:
         """Takes over another store's rows in one transaction, and tells all who have this open."""
-        newest = select(schema.notices).order_by(schema.notices.c.id.desc()).limit(1)
+        newest = select(schema.invalidations).order_by(schema.invalidations.c.id.desc()).limit(1)
         number = sum(row["id"] for row in self.rows(newest)) + 1
         with source.writer.transaction() as connection:
-            notice = schema.sealed(schema.notices, id=number, kind="all", subject="")
-            connection.execute(delete(schema.notices))
-            connection.execute(insert(schema.notices), notice)
+            invalidation = schema.sealed(schema.invalidations, id=number, kind="all", subject="")
+            connection.execute(delete(schema.invalidations))
+            connection.execute(insert(schema.invalidations), invalidation)
         with source.writer.driver() as new, self.writer.driver() as old:
             new.backup(old)
-            self.notices.announce(always=True)
+            self.invalidations.announce(always=True)
 
     def close(self) -> None:
         try:

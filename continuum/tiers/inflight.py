@@ -12,8 +12,8 @@ from continuum.concurrency import ForkSafe
 from continuum.errors import StoreError
 
 if TYPE_CHECKING:
-    from continuum.store.database import Database
-    from continuum.store.locks import Lock
+    from continuum.store.db.database import Database
+    from continuum.store.db.locks import Lock
 
 FIRST_POLL_SECONDS, POLL_SECONDS = 0.005, 0.05
 STALLED_SECONDS = 2.0
@@ -53,7 +53,7 @@ class CallsInFlight(ForkSafe):
         """Waits for its turn. Look the reply up again afterwards, and `release` in any case."""
         claim.key, database, pause = key, self._database, FIRST_POLL_SECONDS
         while (holder := self._claims.setdefault(key, claim)) is not claim:
-            if database and database.is_away:  # there will be no stored reply to wait for
+            if database and database.is_unreachable:  # there will be no stored reply to wait for
                 return
             on_wait()
             (is_released := threading.Lock()).acquire()

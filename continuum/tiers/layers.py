@@ -13,8 +13,8 @@ from continuum.context import (
     ContextCacheCoordinator,
     ContextCacheRequest,
     DecodeContext,
-    Hold,
     KVCacheIndex,
+    Lease,
     StateSpec,
 )
 from continuum.context.planning import plan_prefill
@@ -26,8 +26,8 @@ from continuum.sizes import parse_size
 from continuum.tiers.host_pool import MovablePool, read_ahead
 
 if TYPE_CHECKING:
-    from continuum.store.segments import Found
     from continuum.store.store import Store
+    from continuum.store.tensors.segments import Found
 
 MAX_PENDING_WRITES = 8
 CONTINUED = (2**31 - 1,) * 2
@@ -38,8 +38,8 @@ class LayerKVCacheIndex:
     """Pages and checkpoints, layer by layer, in a store; with none, in `memory` of its own."""
 
     def __init__(self, memory: int | str = "2GB", *, store: Store | None = None) -> None:
-        from continuum.store.segments import SegmentRows
         from continuum.store.store import Store
+        from continuum.store.tensors.segments import SegmentRows
 
         self.store = store or Store(None, parse_size(memory, "memory"))
         self._rows = SegmentRows(self.store)
@@ -66,7 +66,7 @@ class LayerKVCacheIndex:
         return found.num_tokens, usable_len
 
     def restore(self, request: ContextCacheRequest, slot: int) -> bool:
-        from continuum.store.reading import Reader
+        from continuum.store.tensors.reading import Reader
 
         tokens, num_damaged = request.keyed_prompt(slot), self.store.num_damaged
         if (computed_len := request.computed_length(slot)) < len(tokens) - 1:
@@ -89,27 +89,27 @@ class LayerKVCacheIndex:
         self, spec: StateSpec, namespace: str, tokens: Sequence[int], layers: range
     ) -> list[bytes | None]:
         """A run of attention layers from each stored page of these tokens, and nothing else."""
-        from continuum.store.reading import read_layers
+        from continuum.store.tensors.reading import read_layers
 
         pages = self._rows.find(spec, namespace, tokens).pages
         return [read_layers(self.store.blobs, row, layers) for row in pages]
 
-    def save(self, hold: Hold) -> None:
-        if self.store.readonly or not hold.items:
-            hold.release()
+    def save(self, lease: Lease) -> None:
+        if self.store.readonly or not lease.items:
+            lease.release()
         else:
-            write, origin = partial(self._write, hold), self._origin
-            self._writer.submit(partial(origin.run, write) if origin else write, hold.release)
+            write, origin = partial(self._write, lease), self._origin
+            self._writer.submit(partial(origin.run, write) if origin else write, lease.release)
 
-    def _write(self, hold: Hold) -> None:
-        from continuum.store.segments import Item
+    def _write(self, lease: Lease) -> None:
+        from continuum.store.tensors.segments import Item
 
-        reader = _Reader(hold)
+        reader = _Reader(lease)
         items = [
             Item(key, parent_key, tokens, block.is_state, partial(reader.read, number))
-            for number, (key, parent_key, tokens, block) in enumerate(hold.items)
+            for number, (key, parent_key, tokens, block) in enumerate(lease.items)
         ]
-        self._rows.write(hold.coordinator.spec, hold.namespace, items, lambda: hold.is_forgotten)
+        self._rows.write(lease.coordinator.spec, lease.namespace, items, lambda: lease.is_forgotten)
 
     def flush(self) -> None:
         self._writer.flush()
@@ -121,7 +121,7 @@ class LayerKVCacheIndex:
     def save_all(self, index: KVCacheIndex) -> None:
         for coordinator in index.coordinators():
             for namespace, tokens in coordinator.prefixes():
-                self.save(coordinator.hold(namespace, tokens))
+                self.save(coordinator.lease_prefix(namespace, tokens))
         self.flush()
 
     def load_all(self, index: KVCacheIndex) -> None:
@@ -146,10 +146,10 @@ class LayerKVCacheIndex:
 
 
 class _Reader:
-    """Reads a hold's blocks when they are asked for. After one page, the next ones will be."""
+    """Reads a lease's blocks when they are asked for. After one page, the next ones will be."""
 
-    def __init__(self, hold: Hold) -> None:
-        self._pool, self._blocks = hold.coordinator.pool, [item.block for item in hold.items]
+    def __init__(self, lease: Lease) -> None:
+        self._pool, self._blocks = lease.coordinator.pool, [item.block for item in lease.items]
         self._pages = [block.handle for block in self._blocks if not block.is_state]
         self._ahead: dict[int, bytes] = {}
 

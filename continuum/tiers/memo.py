@@ -15,10 +15,10 @@ from continuum.sizes import check_count, parse_size
 from continuum.stored import ENTRY_OVERHEAD_BYTES, StoredReply
 
 if TYPE_CHECKING:
-    from continuum.store.replies import ReplyRows
+    from continuum.store.rows.replies import ReplyRows
     from continuum.store.store import Store
 
-_NUM_DEPARTURES = 4096
+_NUM_TOMBSTONES = 4096
 _BATCH_BYTES = 1 << 20
 
 
@@ -38,7 +38,7 @@ class MemoTable(ForkSafe):
         self.held_bytes = 0
         self._rows, self._num_changes = rows, 0
         self._entries: OrderedDict[bytes, StoredReply] = OrderedDict()
-        self._departed: OrderedDict[bytes, None] = OrderedDict()
+        self._tombstones: OrderedDict[bytes, None] = OrderedDict()
 
     @property
     def store(self) -> Store | None:
@@ -53,11 +53,13 @@ class MemoTable(ForkSafe):
         """Like `get`, but `request` may be only a reference: a hit has no need of it."""
         rows = self._rows
         with self.lock:
-            if (entry := self._entries.get(key)) and not (rows and rows.store.notices.is_behind):
+            if (entry := self._entries.get(key)) and not (
+                rows and rows.store.invalidations.is_behind
+            ):
                 self._entries.move_to_end(key)
                 return entry
             if rows is None:
-                return Reason.EVICTED if key in self._departed else Reason.FIRST_SEEN
+                return Reason.EVICTED if key in self._tombstones else Reason.FIRST_SEEN
             num_changes = self._num_changes
         found = rows.get(key)  # without the lock: hits must not wait for a database
         if isinstance(found, StoredReply):
@@ -91,7 +93,9 @@ class MemoTable(ForkSafe):
                     self._keep(entry)
             if self._rows is not None:
                 self._rows.put(batch)
-                if self._rows.store.database.is_away:  # or else no other host would ever get them
+                if (
+                    self._rows.store.database.is_unreachable
+                ):  # or else no other host would ever get them
                     for entry in batch:
                         self.drop(Scope("key", entry.key.hex()))
 
@@ -106,12 +110,12 @@ class MemoTable(ForkSafe):
         ):
             self._discard(oldest := next(iter(self._entries)))
             if self._rows is None:
-                self._departed[oldest] = None
-                if len(self._departed) > _NUM_DEPARTURES:
-                    self._departed.popitem(last=False)
+                self._tombstones[oldest] = None
+                if len(self._tombstones) > _NUM_TOMBSTONES:
+                    self._tombstones.popitem(last=False)
 
     def _discard(self, key: bytes) -> bool:
-        self._departed.pop(key, None)
+        self._tombstones.pop(key, None)
         entry = self._entries.pop(key, None)
         self.held_bytes -= entry.size_bytes if entry else 0
         return entry is not None

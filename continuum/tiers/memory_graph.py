@@ -46,7 +46,7 @@ class MemoryGraphStore:
     def __init__(
         self, max_entries: int = 10_000, memory: int | str = "256MB", *, store: Store | None = None
     ) -> None:
-        from continuum.store.memories import MemoryRows
+        from continuum.store.rows.memories import MemoryRows
         from continuum.store.store import Store
 
         self.max_entries = check_count(max_entries, "max_entries")

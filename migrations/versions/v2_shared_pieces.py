@@ -26,7 +26,7 @@ def upgrade() -> None:
     op.create_table(
         "forgettings",
         sa.Column("id", serial, primary_key=True),
-        sa.Column("notice", sa.BigInteger(), nullable=False, index=True),
+        sa.Column("invalidation", sa.BigInteger(), nullable=False, index=True),
         sa.Column("subject", sa.LargeBinary(), nullable=False),
         sa.Column("checksum", sa.LargeBinary(), nullable=False),
     )

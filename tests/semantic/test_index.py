@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from continuum import InvalidRequest, Reason, SemanticCacheIndex, Session
-from continuum.store.budget import file_bytes
+from continuum.store.rows.budget import file_bytes
 from continuum.tiers.semantic import CallableEmbeddings, ShadowReport
 from tests.semantic.support import QUESTION, REWORDED, ask, attached, bag_of_words, lookup, opened
 from tests.support.sessions import Echo, python

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from continuum import CacheMiss, ContinuumWarning, Session, StoreError
-from continuum.store import opening
+from continuum.store.db import opening
 from tests.support.commands import continuum
 from tests.support.conversations import talker, words
 from tests.support.processes import exit_codes, start

@@ -112,7 +112,7 @@ def test_a_local_call_that_has_yet_to_reach_its_engine_stores_no_state(dense, db
 
 
 def test_history_that_another_process_has_yet_to_write_is_not_written(db, monkeypatch):
-    monkeypatch.setattr("continuum.store.history.DELAY_SECONDS", 60)
+    monkeypatch.setattr("continuum.store.rows.history.DELAY_SECONDS", 60)
     has_called, has_forgotten = FORK.Event(), FORK.Event()
 
     def work():
@@ -134,7 +134,7 @@ def test_history_that_another_process_has_yet_to_write_is_not_written(db, monkey
 
 @pytest.mark.parametrize("is_reading", [False, True])
 def test_an_outside_reader_keeps_the_text_in_no_file(new_store, monkeypatch, is_reading):
-    monkeypatch.setattr("continuum.store.local.READER_SECONDS", 0.05)
+    monkeypatch.setattr("continuum.store.db.local.READER_SECONDS", 0.05)
     db, is_in, may_leave = new_store("sqlite"), FORK.Event(), FORK.Event()
 
     def read():
@@ -168,7 +168,7 @@ def test_where_text_may_remain_forget_says_so(new_store, monkeypatch):
 
     with opened(db := new_store("sqlite")) as session:
         with monkeypatch.context() as patch:
-            patch.setattr("continuum.store.local._empty_log", no_room)
+            patch.setattr("continuum.store.db.local._empty_log", no_room)
             with pytest.warns(ContinuumWarning, match="log, which cannot be cleared.*disk is full"):
                 session.forget(namespace="")
         db.with_name("a.db.damaged-1").touch()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from continuum import Reason, Session
 from continuum.keys import pack_tokens
 from continuum.pipeline import archives
-from continuum.store.chunks import Tree
+from continuum.store.rows.chunks import Tree
 from continuum.store.store import Store
 from tests.support.conversations import converse, talker, words
 from tests.support.sessions import ECHO, Echo, tokens, user

@@ -12,9 +12,10 @@ from sqlalchemy import Engine, event
 
 from continuum import CacheMiss, ContinuumWarning, Graph, Session, StoreError
 from continuum.scope import Scope
-from continuum.store import budget, schema
-from continuum.store.bucket import Bucket
+from continuum.store import schema
+from continuum.store.rows import budget
 from continuum.store.store import Store
+from continuum.store.tensors.bucket import Bucket
 from tests.semantic.support import QUESTION, REWORDED, ask, opened
 from tests.store import samples
 from tests.support.services import postgres

@@ -11,8 +11,8 @@ from sqlalchemy import Engine, event
 
 from continuum import Session
 from continuum.pipeline import archives
-from continuum.store.history import History
-from continuum.store.replies import ReplyRows
+from continuum.store.rows.history import History
+from continuum.store.rows.replies import ReplyRows
 from continuum.store.store import Store
 from tests.store import samples
 from tests.support.conversations import converse

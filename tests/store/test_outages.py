@@ -20,7 +20,7 @@ HOW = pytest.mark.parametrize("how", ["cut", "frozen"])
 @pytest.fixture(autouse=True)
 def heard(monkeypatch, caplog):
     """The warnings of every thread, none of which may hold a password."""
-    monkeypatch.setattr("continuum.store.outage.PROBE_SECONDS", 0.05)
+    monkeypatch.setattr("continuum.store.db.outage.PROBE_SECONDS", 0.05)
     caplog.set_level("INFO")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
@@ -48,7 +48,9 @@ def database(session):
 
 def mend(line, session):
     line.state = "up"
-    eventually(lambda: not database(session).is_away and database(session).blobs.is_available)
+    eventually(
+        lambda: not database(session).is_unreachable and database(session).blobs.is_available
+    )
 
 
 @HOW
@@ -77,8 +79,8 @@ def test_calls_go_on_uncached_and_caching_resumes(far, line, heard, how):
     assert problems(db) == []
 
 
-def test_only_the_first_call_asks_a_database_that_is_away(far, line, monkeypatch):
-    monkeypatch.setattr("continuum.store.outage.PROBE_SECONDS", 1000)
+def test_only_the_first_call_asks_a_database_that_is_unreachable(far, line, monkeypatch):
+    monkeypatch.setattr("continuum.store.db.outage.PROBE_SECONDS", 1000)
     all_there = threading.Barrier(4, timeout=60)
     echo = Echo(lambda request: str(request.messages[0]["content"] == "all" and all_there.wait()))
     with Session.open(far[0], backends=echo.backends, model=ECHO) as session:
@@ -90,7 +92,9 @@ def test_only_the_first_call_asks_a_database_that_is_away(far, line, monkeypatch
     assert line.num_connections == num_connections
 
 
-def test_a_session_opens_while_the_database_is_away_and_sets_it_up_later(dense, far, line, heard):
+def test_a_session_opens_while_the_database_is_unreachable_and_sets_it_up_later(
+    dense, far, line, heard
+):
     (url, db), line.state = far, "cut"
     with Session.open(url, model=dense, max_tokens=1) as session:
         session.generate(tokens(40))
@@ -128,7 +132,7 @@ def test_a_host_that_is_locked_out_goes_on_and_comes_back(new_store, heard):
             sql(db, bar)
             assert session.chat(user(bar)).step.lookups[2].reason is Reason.UNAVAILABLE
             sql(db, lift)
-            eventually(lambda: not database(session).is_away)
+            eventually(lambda: not database(session).is_unreachable)
             assert session.chat(user("Hi")).text == "Hi #1"
     assert "not permitted to log in" in heard()[0]
 
@@ -213,7 +217,9 @@ def test_without_the_bucket_state_is_recomputed_and_nothing_is_dropped(
     assert "s3://tensors/" in warning and (len(segments(db)), problems(db)) == (3, [])
 
 
-def test_check_does_not_take_a_bucket_that_is_away_for_an_empty_one(dense, bucket_line, tmp_path):
+def test_check_does_not_take_a_bucket_that_is_unreachable_for_an_empty_one(
+    dense, bucket_line, tmp_path
+):
     db, line = bucket_line
     with Session.open(db) as session:
         session.generate(tokens(40), model=dense, max_tokens=1)

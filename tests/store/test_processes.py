@@ -12,7 +12,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from continuum import Session, StoreError
-from continuum.store.bucket import Bucket
+from continuum.store.tensors.bucket import Bucket
 from tests.support.processes import FORK, exit_codes, start
 from tests.support.services import eventually
 from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
@@ -189,7 +189,9 @@ def test_a_forked_child_goes_on_with_the_session_after_its_parent_has_closed_it(
 
 @pytest.mark.parametrize("what", ["step", "namespace", "model"])
 def test_forgetting_reaches_the_memory_of_other_processes(hybrid, backends, db, what, monkeypatch):
-    monkeypatch.setattr("continuum.store.notices.POLL_SECONDS", 1e9)  # at once, not by polling
+    monkeypatch.setattr(
+        "continuum.store.db.invalidations.POLL_SECONDS", 1e9
+    )  # at once, not by polling
     options = {"model": hybrid, "max_tokens": 1, "logprobs": 9}
     with Session.open(db, backends=backends, namespace="a") as session:
         first = session.generate(tokens(40), **options)

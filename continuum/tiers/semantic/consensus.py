@@ -19,7 +19,7 @@ from continuum.concurrency import ForkSafe
 from continuum.keys import digest
 
 if TYPE_CHECKING:
-    from continuum.store.questions import QuestionRows
+    from continuum.store.rows.questions import QuestionRows
 
 MIN_SIMILARITY = 0.35
 NUM_VOTERS = 16

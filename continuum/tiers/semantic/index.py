@@ -82,7 +82,7 @@ class SemanticCacheIndex(ForkSafe):
         store: Store | None = None,
     ) -> None:
         require("the semantic tier", "semantic", "faiss", "numpy")
-        from continuum.store.questions import QuestionRows
+        from continuum.store.rows.questions import QuestionRows
         from continuum.store.store import Store
         from continuum.tiers.semantic.consensus import Calibrations
         from continuum.tiers.semantic.search import Search
@@ -176,7 +176,7 @@ class SemanticCacheIndex(ForkSafe):
     def _put(
         self, question: Question, notes: _Notes, entry: StoredReply, answer: str | None
     ) -> None:
-        from continuum.store.questions import StoredQuestion
+        from continuum.store.rows.questions import StoredQuestion
         from continuum.tiers.semantic.search import pack
 
         if answer is None:

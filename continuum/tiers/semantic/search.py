@@ -22,7 +22,7 @@ import numpy as np
 from continuum.concurrency import ForkSafe
 
 if TYPE_CHECKING:
-    from continuum.store.questions import QuestionRows, StoredQuestion
+    from continuum.store.rows.questions import QuestionRows, StoredQuestion
     from continuum.tiers.semantic.embeddings import Vectors
 
 SKETCH_BITS = 512

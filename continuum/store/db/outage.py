@@ -17,7 +17,7 @@ QUIET_SECONDS = 60.0
 _log = logging.getLogger("continuum")
 
 
-class Away(StoreError):
+class Unreachable(StoreError):
     """A service cannot be reached. This says nothing of what it holds."""
 
     cause = ""
@@ -45,7 +45,7 @@ class Outage(ForkSafe):
             self._watch()  # a forked child has no thread yet
             raise self._error(cause)
 
-    def begin(self, cause: str) -> Away:
+    def begin(self, cause: str) -> Unreachable:
         """Notes that the service did not answer, and returns the error to raise."""
         with self.lock:
             is_new = self._probe is not None and self.cause is None
@@ -57,8 +57,8 @@ class Outage(ForkSafe):
             warn(f"{self._error(cause)}; {self._meanwhile} until it is back")
         return self._error(cause)
 
-    def _error(self, cause: str) -> Away:
-        error = Away(f"{self._service} cannot be reached ({cause})")
+    def _error(self, cause: str) -> Unreachable:
+        error = Unreachable(f"{self._service} cannot be reached ({cause})")
         error.cause = cause
         return error
 
@@ -76,7 +76,7 @@ class Outage(ForkSafe):
                 self._probe()
             except Exception as error:
                 # It may be back, but refuse us: that must not hide behind the first cause.
-                if not isinstance(error, Away | ConnectionError) and str(error) not in heard:
+                if not isinstance(error, Unreachable | ConnectionError) and str(error) not in heard:
                     heard.add(str(error))
                     _log.warning("%s", error)
                 continue

@@ -10,24 +10,25 @@ from sqlalchemy import Connection, LargeBinary, bindparam, delete, insert, selec
 
 from continuum.calls import Reason
 from continuum.scope import Scope
-from continuum.store import budget, pieces, schema
-from continuum.store.chunks import Tree
-from continuum.store.connections import Writing
-from continuum.store.outage import Away
-from continuum.store.pieces import PieceReader
-from continuum.store.schema import departures, questions, replies, sealed
-from continuum.store.statements import Statement
+from continuum.store import schema
+from continuum.store.db.connections import Writing
+from continuum.store.db.outage import Unreachable
+from continuum.store.db.statements import Statement
+from continuum.store.rows import budget, pieces
+from continuum.store.rows.chunks import Tree
+from continuum.store.rows.pieces import PieceReader
+from continuum.store.schema import questions, replies, sealed, tombstones
 from continuum.store.store import Store
 from continuum.stored import StoredReply
 
 _REPLY = tuple(c.name for c in replies.c if c.info["sealed"] or c.name == "checksum")
-_DEPARTURE = ("key", "reason", "checksum")
+_TOMBSTONE = ("key", "reason", "checksum")
 _wanted = select(bindparam("key", type_=LargeBinary).label("key")).subquery()
 _LOOK_UP = Statement(
-    select(departures.c.id, *departures.c[_DEPARTURE], *replies.c[_REPLY])
+    select(tombstones.c.id, *tombstones.c[_TOMBSTONE], *replies.c[_REPLY])
     .select_from(_wanted)
     .outerjoin(replies, replies.c.key == _wanted.c.key)
-    .outerjoin(departures, replies.c.id.is_(None) & (departures.c.key == _wanted.c.key))
+    .outerjoin(tombstones, replies.c.id.is_(None) & (tombstones.c.key == _wanted.c.key))
 )
 """The reply, or else each time that it left, or else one row of nulls: a miss is one query."""
 _IS_KNOWN = union_all(
@@ -50,8 +51,8 @@ class ReplyRows:
         """With its request as it is stored; see `whole`."""
         try:
             rows = self.store.fetch(_LOOK_UP, key=key)
-        except Away as error:
-            self.store.ride_out(error)
+        except Unreachable as error:
+            self.store.tolerate(error)
             return Reason.UNAVAILABLE
         reason, newest = Reason.FIRST_SEEN if rows else Reason.DAMAGED, 0
         for found in rows:
@@ -63,8 +64,8 @@ class ReplyRows:
                     row["prompt_ids"] = PieceReader(self.store.intact).read(row["prompt_ids"])
                 return _entry(row) if is_sound else Reason.DAMAGED
             if (number := found[0]) and number > newest:
-                row = dict(zip(_DEPARTURE, found[1:], strict=False))
-                if self.store.verify(departures, row):
+                row = dict(zip(_TOMBSTONE, found[1:], strict=False))
+                if self.store.verify(tombstones, row):
                     reason, newest = Reason(row["reason"]), number
         return reason
 
@@ -98,7 +99,7 @@ class ReplyRows:
             older = {"key": entry.key, "now": entry.created_at}
             was_served_loosely = db.execute(_DROP_QUESTION, older).rowcount
             if self.store.replace(db, replies, **_row(entry, trees, db)) or was_served_loosely:
-                self.store.notices.post(db, Scope("key", entry.key.hex()))
+                self.store.invalidations.post(db, Scope("key", entry.key.hex()))
 
     def _read(self, rows: Iterator[Mapping[Any, Any]]) -> Iterator[StoredReply]:
         reader = PieceReader(self.store.intact)

@@ -11,9 +11,8 @@ from pathlib import Path
 from sqlalchemy import Connection, select, update
 
 from continuum.errors import StoreError
-from continuum.store import pieces, records
-from continuum.store.blobs import FolderBlobs
-from continuum.store.connections import FAILURES, SqliteChannel, cause_of, is_damage
+from continuum.store.db.connections import FAILURES, SqliteChannel, cause_of, is_damage
+from continuum.store.rows import pieces, records
 from continuum.store.schema import (
     APPLICATION_ID,
     FORMAT_VERSION,
@@ -24,6 +23,7 @@ from continuum.store.schema import (
     steps,
     tables_of,
 )
+from continuum.store.tensors.blobs import FolderBlobs
 
 _COLUMNS = (
     "SELECT t.name, c.name FROM sqlite_master AS t, pragma_table_info(t.name) AS c"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from sqlalchemy import select
 
 from continuum.errors import StoreError
-from continuum.store.connections import Writing
-from continuum.store.outage import Away
+from continuum.store.db.connections import Writing
+from continuum.store.db.outage import Unreachable
 from continuum.store.schema import journal
 from continuum.store.store import Store
 
@@ -19,7 +19,7 @@ class Journal:
         """None if the node has not finished; empty if it has, but its value is lost."""
         try:
             rows = self.store.ask(select(journal).where(journal.c.key == key))
-        except Away as error:  # to go on could repeat a side effect
+        except Unreachable as error:  # to go on could repeat a side effect
             raise StoreError(f"a run with a run_id needs its journal, but {error}") from None
         for row in rows:
             if self.store.verify(journal, row) and row["key"] == key:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Protocol
 
 from continuum.errors import StoreError
-from continuum.store.blobs import FolderBlobs
-from continuum.store.locks import Lock
-from continuum.store.outage import Away, Outage
+from continuum.store.db.locks import Lock
+from continuum.store.db.outage import Outage, Unreachable
+from continuum.store.tensors.blobs import FolderBlobs
 
 
 class Place(Protocol):
@@ -77,7 +77,7 @@ class SharedFolder:
 def open_place(location: str, timeout_seconds: float) -> Place:
     if not location.startswith("s3://"):
         return SharedFolder(Path(location))
-    from continuum.store.bucket import Bucket
+    from continuum.store.tensors.bucket import Bucket
 
     return Bucket(location, timeout_seconds)
 
@@ -88,9 +88,13 @@ class SharedBlobs:
     run_bytes = 4 << 20
 
     def __init__(
-        self, lock: Callable[[str], Lock], timeout_seconds: float, rides_outages: bool
+        self, lock: Callable[[str], Lock], timeout_seconds: float, tolerates_outages: bool
     ) -> None:
-        self._lock, self._timeout_seconds, self._rides = lock, timeout_seconds, rides_outages
+        self._lock, self._timeout_seconds, self._tolerates = (
+            lock,
+            timeout_seconds,
+            tolerates_outages,
+        )
         self.location: str | None = None
         self._place: Place | None = None
         self._undeleted: deque[str] = deque(maxlen=100_000)
@@ -100,7 +104,7 @@ class SharedBlobs:
         if location != self.location:
             self.outage.close()
             meanwhile = "model state is neither stored nor loaded"
-            self.outage = Outage(str(location), meanwhile, self._probe if self._rides else None)
+            self.outage = Outage(str(location), meanwhile, self._probe if self._tolerates else None)
             self.location, self._place = location, None
 
     def place(self) -> Place:
@@ -130,7 +134,7 @@ class SharedBlobs:
 
     @property
     def is_available(self) -> bool:
-        with suppress(Away):
+        with suppress(Unreachable):
             self.outage.check()
             return self.location is not None
         return False
@@ -159,7 +163,7 @@ class SharedBlobs:
         """What cannot be deleted now goes when the place is back, or else as an orphan."""
         self._undeleted.extend(names if self.location else ())
         if self._undeleted:
-            with suppress(OSError, *[Away] * self._rides), self._reaching() as place:
+            with suppress(OSError, *[Unreachable] * self._tolerates), self._reaching() as place:
                 self._delete_due(place)
 
     def _delete_due(self, place: Place) -> None:

@@ -1,9 +1,9 @@
 """Tells every process that has the store open what to drop from its memory.
 
-Notices are rows, and asking for new ones would cost a memo hit a third of its time or more. On one
-machine their writer also changes the length of an empty file, and readers ask when that changes;
-they ask now and then anyway, in case a writer died in between. Across hosts an answer holds for a
-short lease, and the writer of a notice waits that long before it returns.
+Invalidations are rows, and asking for new ones would cost a memo hit a third of its time or more.
+On one machine their writer also changes the length of an empty file, and readers ask when that
+changes; they ask now and then anyway, in case a writer died in between. Across hosts an answer
+holds for a short lease, and the writer waits that long before it returns.
 """
 
 from __future__ import annotations
@@ -19,27 +19,31 @@ from sqlalchemy import BigInteger, Connection, bindparam, delete, func, insert, 
 
 from continuum.concurrency import ForkSafe
 from continuum.scope import Scope
-from continuum.store.connections import FAILURES
-from continuum.store.outage import Away
-from continuum.store.schema import is_intact, notices, sealed
-from continuum.store.statements import Statement
+from continuum.store.db.connections import FAILURES
+from continuum.store.db.outage import Unreachable
+from continuum.store.db.statements import Statement
+from continuum.store.schema import invalidations, is_intact, sealed
 
 if TYPE_CHECKING:
-    from continuum.store.database import Database
+    from continuum.store.db.database import Database
 
 NUM_KEPT = 256
 POLL_SECONDS = 0.1
 
 _SINCE = Statement(
-    select(notices)
-    .where(notices.c.id >= bindparam("last", type_=BigInteger))
-    .order_by(notices.c.id)
+    select(invalidations)
+    .where(invalidations.c.id >= bindparam("last", type_=BigInteger))
+    .order_by(invalidations.c.id)
 )
-_NEWEST = select(notices.c.id, notices.c.checksum).order_by(notices.c.id.desc()).limit(1)
+_NEWEST = (
+    select(invalidations.c.id, invalidations.c.checksum)
+    .order_by(invalidations.c.id.desc())
+    .limit(1)
+)
 
 
 class Stamp(NamedTuple):
-    """How readers learn that there is a notice. A store in memory needs neither way."""
+    """How readers learn that there is an invalidation. A store in memory needs neither way."""
 
     path: Path | None = None
     lease_seconds: float = 0.0
@@ -58,7 +62,7 @@ class Stamp(NamedTuple):
                 os.truncate(self.path, self.path.stat().st_size % 256 + 8)
 
 
-class Notices(ForkSafe):
+class Invalidations(ForkSafe):
     def __init__(self, database: Database, on_poll: Callable[[], object]) -> None:
         super().__init__(lock_rank=0)
         self._database, self._stamp, self._on_poll = database, database.stamp, on_poll
@@ -83,11 +87,11 @@ class Notices(ForkSafe):
         self._listeners.append(listener)
 
     def post(self, connection: Connection, scope: Scope) -> int:
-        # Not from a sequence, whose gaps would look like missed notices.
-        number = (connection.scalar(select(func.max(notices.c.id))) or 0) + 1
-        row = sealed(notices, id=number, kind=scope.kind, subject=scope.subject)
-        connection.execute(insert(notices), row)
-        connection.execute(delete(notices).where(notices.c.id <= number - NUM_KEPT))
+        # Not from a sequence, whose gaps would look like missed invalidations.
+        number = (connection.scalar(select(func.max(invalidations.c.id))) or 0) + 1
+        row = sealed(invalidations, id=number, kind=scope.kind, subject=scope.subject)
+        connection.execute(insert(invalidations), row)
+        connection.execute(delete(invalidations).where(invalidations.c.id <= number - NUM_KEPT))
         self._has_posted = True
         return number
 
@@ -100,11 +104,13 @@ class Notices(ForkSafe):
         return self._stamp.lease_seconds * has_posted
 
     def has_unheard_forgetting(self, connection: Connection) -> bool:
-        query = select(notices.c.id).where(notices.c.id > self.last_heard, notices.c.kind != "key")
+        query = select(invalidations.c.id).where(
+            invalidations.c.id > self.last_heard, invalidations.c.kind != "key"
+        )
         return connection.scalar(query.limit(1)) is not None
 
     def deliver(self) -> None:
-        """Passes new notices on to the listeners."""
+        """Passes new invalidations on to the listeners."""
         stamp, database = self._stamp.read(), self._database
         if stamp == self._seen_stamp and time.monotonic() < self._next_poll:
             return
@@ -120,7 +126,7 @@ class Notices(ForkSafe):
                     self._num_replacements = num_replacements
                 self._hear(database.reader.fetch(_SINCE, {"last": self.last_heard}))
             except FAILURES as error:  # the next call tries again
-                self.is_behind = isinstance(error, Away)
+                self.is_behind = isinstance(error, Unreachable)
                 return
             self._seen_stamp, self.is_behind = stamp, False
             self._next_poll = now + (POLL_SECONDS if stamp else self._stamp.lease_seconds)
@@ -130,15 +136,15 @@ class Notices(ForkSafe):
         self._tell(Scope("all"))
 
     def _hear(self, found: list[Any]) -> None:
-        rows = [dict(zip(notices.c.keys(), row, strict=True)) for row in found]
+        rows = [dict(zip(invalidations.c.keys(), row, strict=True)) for row in found]
         is_same_past = bool(rows) or not self.last_heard
         if rows and rows[0]["id"] == self.last_heard:
             is_same_past = rows.pop(0)["checksum"] == self._last_checksum
         if not is_same_past:  # the database has gone back in time, to a backup or a replica
             return self._start_over()
         for row in rows:
-            is_whole = row["id"] == self.last_heard + 1 and is_intact(notices, row)
-            # What a missed notice said is unknown, so everything goes.
+            is_whole = row["id"] == self.last_heard + 1 and is_intact(invalidations, row)
+            # What a missed invalidation said is unknown, so everything goes.
             self._tell(Scope(row["kind"], row["subject"]) if is_whole else Scope("all"))
             self.last_heard, self._last_checksum = row["id"], row["checksum"]
         return None

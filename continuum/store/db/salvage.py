@@ -18,10 +18,10 @@ from typing import Any, BinaryIO
 from sqlalchemy import Connection, Table, insert
 from sqlalchemy.exc import IntegrityError
 
-from continuum.store import opening
-from continuum.store.blobs import FolderBlobs
-from continuum.store.connections import SqliteChannel
+from continuum.store.db import opening
+from continuum.store.db.connections import SqliteChannel
 from continuum.store.schema import PAGE_BYTES, is_intact, metadata
+from continuum.store.tensors.blobs import FolderBlobs
 
 _NOT_LEAVES = (0, 2, 5, 10)
 _INTEGER_BYTES = (0, 1, 2, 3, 4, 6, 8)

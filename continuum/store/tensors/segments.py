@@ -18,12 +18,12 @@ from sqlalchemy import Connection, RowMapping, bindparam, insert, select, true
 from continuum.context.spec import PAGE_TOKENS, StateSpec
 from continuum.errors import StoreError
 from continuum.keys import common_prefix_len, pack_tokens, unpack_tokens
-from continuum.store import budget
-from continuum.store.connections import FAILURES
-from continuum.store.outage import Away
-from continuum.store.reading import Reader, layer_checksums
+from continuum.store.db.connections import FAILURES
+from continuum.store.db.outage import Unreachable
+from continuum.store.rows import budget
 from continuum.store.schema import sealed, segments, states
 from continuum.store.store import Store
+from continuum.store.tensors.reading import Reader, layer_checksums
 
 _ROW_BYTES = 512
 _KEYS_PER_QUERY = 256
@@ -121,8 +121,8 @@ class SegmentRows:
         """A damaged segment is dropped, so that the recomputed state can take its place."""
         try:
             data = reader.read(number)
-        except Away as error:
-            self.store.ride_out(error)
+        except Unreachable as error:
+            self.store.tolerate(error)
             return None
         if data is None:
             self.store.num_damaged += 1
@@ -141,7 +141,7 @@ class SegmentRows:
     ) -> None:
         """Stores what is new of a prefix: its pages in order, then its checkpoints."""
         for _ in range(_ATTEMPTS):
-            self.store.notices.deliver()
+            self.store.invalidations.deliver()
             if is_forgotten() or not self.store.blobs.is_available:
                 return
             try:
@@ -194,7 +194,7 @@ class SegmentRows:
     ) -> bool | list[str]:
         """True if it was added; else the blobs of any damaged segments that stood in its way."""
         parent = select(segments.c.name).where(segments.c.name == segment["parent"])
-        if self.store.notices.has_unheard_forgetting(db):
+        if self.store.invalidations.has_unheard_forgetting(db):
             return []
         if segment["parent"] and db.scalar(parent) is None:
             return budget.drop_segments(db, [segment["parent"]])

@@ -10,7 +10,7 @@ from itertools import islice
 from sqlalchemy import RowMapping
 from xxhash import xxh3_64_digest
 
-from continuum.store.blobs import Blobs
+from continuum.store.tensors.blobs import Blobs
 
 RUNS_AT_ONCE = 8
 _SUM_BYTES = 8

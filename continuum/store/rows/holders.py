@@ -8,8 +8,8 @@ from contextlib import closing
 
 from sqlalchemy import Connection, RowMapping, Table, delete, select, update
 
-from continuum.store.chunks import Piece
-from continuum.store.pieces import clear, roots
+from continuum.store.rows.chunks import Piece
+from continuum.store.rows.pieces import clear, roots
 from continuum.store.schema import SHARED_COLUMNS, pieces
 
 Rows = Callable[[Table], Iterator[RowMapping]]

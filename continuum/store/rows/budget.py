@@ -27,10 +27,9 @@ from sqlalchemy import (
 )
 
 from continuum.calls import Reason
-from continuum.store import pieces
-from continuum.store.chunks import Reference
+from continuum.store.rows import pieces
+from continuum.store.rows.chunks import Reference
 from continuum.store.schema import (
-    departures,
     edges,
     evictions,
     facts,
@@ -44,6 +43,7 @@ from continuum.store.schema import (
     sizes,
     states,
     steps,
+    tombstones,
 )
 
 MAX_STEPS = 100_000
@@ -253,6 +253,6 @@ class Trim:
             count_evictions(self.connection, {tier: len(rows)}, self.now, self.disk_bytes)
         if table is replies:
             keys = [row.key for row in rows if isinstance(row.key, bytes)]
-            if gone := [sealed(departures, key=key, reason=reason.value) for key in keys]:
-                self.connection.execute(insert(departures), gone)
-            keep_newest(self.connection, departures, min(MAX_STEPS, self.disk_bytes // 2048))
+            if gone := [sealed(tombstones, key=key, reason=reason.value) for key in keys]:
+                self.connection.execute(insert(tombstones), gone)
+            keep_newest(self.connection, tombstones, min(MAX_STEPS, self.disk_bytes // 2048))

@@ -18,16 +18,17 @@ from sqlalchemy import (
 from continuum.keys import digest
 from continuum.scope import Origin, Scope
 from continuum.store import schema
-from continuum.store.budget import drop_segments, keep_newest
-from continuum.store.pieces import delete_rows
-from continuum.store.schema import forgettings, notices, sealed
+from continuum.store.rows.budget import drop_segments, keep_newest
+from continuum.store.rows.pieces import delete_rows
+from continuum.store.schema import forgettings, invalidations, sealed
 
 NUM_KEPT = 1024
 
-_NEWEST_NOTICE = select(func.max(notices.c.id)).scalar_subquery()
-_SINCE = select(*forgettings.c["notice", "subject"]).where(
-    forgettings.c.notice > bindparam("notice", type_=BigInteger),
-    forgettings.c.notice <= _NEWEST_NOTICE,  # else the notices have been lost, and begun anew
+_NEWEST_INVALIDATION = select(func.max(invalidations.c.id)).scalar_subquery()
+_SINCE = select(*forgettings.c["invalidation", "subject"]).where(
+    forgettings.c.invalidation > bindparam("invalidation", type_=BigInteger),
+    forgettings.c.invalidation
+    <= _NEWEST_INVALIDATION,  # else the invalidations have been lost, and begun anew
 )
 
 
@@ -55,23 +56,30 @@ def delete_covered(
     return max(counts[schema.replies], counts[schema.questions])
 
 
-def add(connection: Connection, scope: Scope, notice: int) -> None:
-    connection.execute(delete(forgettings).where(forgettings.c.notice >= notice))
-    row = sealed(forgettings, notice=notice, subject=digest(*scope))
+def add(connection: Connection, scope: Scope, invalidation: int) -> None:
+    connection.execute(delete(forgettings).where(forgettings.c.invalidation >= invalidation))
+    row = sealed(forgettings, invalidation=invalidation, subject=digest(*scope))
     connection.execute(insert(forgettings), row)
     keep_newest(connection, forgettings, NUM_KEPT)
 
 
 class Fence:
-    """The forgettings after a notice, as the transaction that is about to write sees them."""
+    """The forgettings after an invalidation, as the writing transaction sees them."""
 
-    def __init__(self, connection: Connection, notice: int) -> None:
-        rows = connection.execute(_SINCE, {"notice": notice}).all()
-        self._notices = {row.subject: row.notice for row in sorted(rows, key=lambda r: r.notice)}
-        self._known_from = min(row.notice for row in rows) if len(rows) >= NUM_KEPT else 0
+    def __init__(self, connection: Connection, invalidation: int) -> None:
+        rows = connection.execute(_SINCE, {"invalidation": invalidation}).all()
+        self._invalidations = {
+            row.subject: row.invalidation for row in sorted(rows, key=lambda r: r.invalidation)
+        }
+        self._known_from = min(row.invalidation for row in rows) if len(rows) >= NUM_KEPT else 0
 
     def covering(self, origin: Origin) -> Scope | None:
-        if origin.notice < self._known_from:  # what was forgotten in between is no longer known
+        if (
+            origin.invalidation < self._known_from
+        ):  # what was forgotten in between is no longer known
             return Scope("namespace", origin.namespace)
-        scopes = origin.scopes() if self._notices else ()
-        return next((s for s in scopes if self._notices.get(digest(*s), 0) > origin.notice), None)
+        scopes = origin.scopes() if self._invalidations else ()
+        return next(
+            (s for s in scopes if self._invalidations.get(digest(*s), 0) > origin.invalidation),
+            None,
+        )

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
-from continuum.store.locks import FileLock
+from continuum.store.db.locks import FileLock
 
 
 class Blobs(Protocol):
@@ -26,7 +26,7 @@ class Blobs(Protocol):
         """All or nothing, and on the disk before it returns."""
 
     def read(self, name: str, offset_bytes: int, size_bytes: int) -> bytes:
-        """Comes up short if the blob is missing, cut or unreadable. May raise `Away`."""
+        """Comes up short if the blob is missing, cut or unreadable. May raise `Unreachable`."""
 
     def delete(self, names: Iterable[str]) -> None: ...
 

@@ -21,10 +21,10 @@ from sqlalchemy.exc import DBAPIError
 
 from continuum.errors import StoreError
 from continuum.keys import digest
-from continuum.store.addresses import Server
-from continuum.store.connections import Channel, Writing, cause_of, interrupt_behind
-from continuum.store.outage import Outage
-from continuum.store.statements import Statement
+from continuum.store.db.addresses import Server
+from continuum.store.db.connections import Channel, Writing, cause_of, interrupt_behind
+from continuum.store.db.outage import Outage
+from continuum.store.db.statements import Statement
 
 PATIENT_SECONDS = 60.0
 _TURN_PAUSES = (0, 0.002, 0.004, *[0.008] * 25)
@@ -85,7 +85,7 @@ class _Driver(psycopg.Connection[Any]):
 
 
 class PostgresChannel(Channel):
-    """Raises `Away` if the server cannot serve it. A fork leaves the parent its locks."""
+    """Raises `Unreachable` if the server cannot serve it. A fork leaves the parent its locks."""
 
     def __init__(
         self,

@@ -13,19 +13,21 @@ from typing import Self
 from sqlalchemy import select
 
 from continuum.errors import StoreError, warn
-from continuum.store import budget, opening, salvage, schema
-from continuum.store.blobs import Blobs, FolderBlobs, MemoryBlobs
-from continuum.store.connections import BUSY_SECONDS, FAILURES, SqliteChannel, cause_of
-from continuum.store.guard import Accident, identity
-from continuum.store.locks import Lock, NoLock
-from continuum.store.notices import Stamp
+from continuum.store import schema
+from continuum.store.db import opening, salvage
+from continuum.store.db.connections import BUSY_SECONDS, FAILURES, SqliteChannel, cause_of
+from continuum.store.db.guard import Accident, identity
+from continuum.store.db.invalidations import Stamp
+from continuum.store.db.locks import Lock, NoLock
+from continuum.store.rows import budget
+from continuum.store.tensors.blobs import Blobs, FolderBlobs, MemoryBlobs
 
 READER_SECONDS = 2.0
 """For how long a forgetting waits for a reader to let go of the log."""
 
 
 class LocalDatabase:
-    rides_outages = is_away = False
+    tolerates_outages = is_unreachable = False
 
     def __init__(
         self,
@@ -128,7 +130,7 @@ class LocalDatabase:
         self._identity = identity(self.path)
         self.num_outages = self.num_replacements = self.num_replacements + 1
 
-    def attend(self, *, create: bool) -> bool:
+    def recover_files(self, *, create: bool) -> bool:
         if self._folder and self.path and not self.readonly and (accident := self._accident()):
             if accident is Accident.DELETED:
                 if not create and not opening.is_there(self.path):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, RowMapping, bindparam, delete, func, select, true
 
 from continuum.scope import Scope
-from continuum.store.budget import file_bytes
+from continuum.store.rows.budget import file_bytes
 from continuum.store.schema import questions
 from continuum.store.store import Store
 from continuum.stored import ENTRY_OVERHEAD_BYTES, StoredReply
@@ -59,7 +59,7 @@ def _question(row: RowMapping) -> StoredQuestion:
 class QuestionRows:
     """A row is never changed, and its id is never used again, so ids are safe to remember.
 
-    Lookups raise `Away` in an outage, or their callers would forget rows that are still there.
+    Lookups raise `Unreachable` in an outage, or their callers would forget rows that still exist.
     """
 
     def __init__(self, store: Store, max_entries: int, max_bytes: int | None = None) -> None:
@@ -106,7 +106,9 @@ class QuestionRows:
         def write(connection: Connection) -> None:
             for question in new:
                 if self._insert(connection, question):
-                    self.store.notices.post(connection, Scope("key", question.entry.key.hex()))
+                    self.store.invalidations.post(
+                        connection, Scope("key", question.entry.key.hex())
+                    )
             self._evict(connection)
 
         # One that cannot fit must not push out all the others on its way.
@@ -148,7 +150,7 @@ class QuestionRows:
 
         def write(connection: Connection) -> int:
             if scope.kind == "key":
-                self.store.notices.post(connection, scope)
+                self.store.invalidations.post(connection, scope)
             return connection.execute(delete(questions).where(covered)).rowcount
 
         return self.store.write(write) or 0

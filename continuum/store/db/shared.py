@@ -11,14 +11,15 @@ from sqlalchemy import Connection, func, select, text, update
 
 from continuum.concurrency import Worker
 from continuum.errors import StoreError
-from continuum.store import budget, opening
-from continuum.store.addresses import Server
-from continuum.store.connections import FAILURES, Writing, cause_of
-from continuum.store.notices import Stamp
-from continuum.store.outage import Away, Outage
-from continuum.store.postgres import PATIENT_SECONDS, AdvisoryLock, PostgresChannel
+from continuum.store.db import opening
+from continuum.store.db.addresses import Server
+from continuum.store.db.connections import FAILURES, Writing, cause_of
+from continuum.store.db.invalidations import Stamp
+from continuum.store.db.outage import Outage, Unreachable
+from continuum.store.db.postgres import PATIENT_SECONDS, AdvisoryLock, PostgresChannel
+from continuum.store.rows import budget
 from continuum.store.schema import FORMAT_VERSION, header, segments
-from continuum.store.shared_blobs import SharedBlobs, SharedFolder
+from continuum.store.tensors.shared_blobs import SharedBlobs, SharedFolder
 
 TIMEOUT_SECONDS = 2.0
 LEASE_SECONDS = 0.05
@@ -35,24 +36,26 @@ class SharedDatabase:
     num_replacements = 0
 
     def __init__(
-        self, server: Server, *, readonly: bool, create: bool, rides_outages: bool
+        self, server: Server, *, readonly: bool, create: bool, tolerates_outages: bool
     ) -> None:
-        self.name, self.readonly, self.rides_outages = server.name, readonly, rides_outages
+        self.name, self.readonly, self.tolerates_outages = server.name, readonly, tolerates_outages
         self._server, self._create = server, create
         if server.blobs and server.blobs.startswith("s3://"):
-            import_module("continuum.store.bucket")  # says now if boto3 is missing
-        seconds = server.timeout_seconds or (TIMEOUT_SECONDS if rides_outages else PATIENT_SECONDS)
-        probe = self._set_up if rides_outages else None
+            import_module("continuum.store.tensors.bucket")  # says now if boto3 is missing
+        seconds = server.timeout_seconds or (
+            TIMEOUT_SECONDS if tolerates_outages else PATIENT_SECONDS
+        )
+        probe = self._set_up if tolerates_outages else None
         self.outage = Outage(f"the store {self.name}", "calls go on uncached", probe)
         self.reader = PostgresChannel(server, self.outage, seconds, readonly=True)
         self.writer = PostgresChannel(server, self.outage, seconds, readonly=readonly)
-        self.blobs = SharedBlobs(self.lock, seconds, rides_outages)
+        self.blobs = SharedBlobs(self.lock, seconds, tolerates_outages)
         self.stamp = Stamp(lease_seconds=LEASE_SECONDS)
         self._sweeper = Worker("continuum-sweeper", 2)
         try:
             self._set_up()
-        except Away as error:
-            if not (rides_outages and create):
+        except Unreachable as error:
+            if not (tolerates_outages and create):
                 raise
             self.outage.begin(error.cause)
 
@@ -84,7 +87,7 @@ class SharedDatabase:
                     if self._format_version(connection) != FORMAT_VERSION:
                         opening.migrate(connection)
                     self._find_blobs(connection, may_move=True)
-        except Away:
+        except Unreachable:
             raise
         except FAILURES as error:
             raise StoreError(f"{self.name} cannot be opened: {cause_of(error)}") from None
@@ -126,7 +129,7 @@ class SharedDatabase:
     # In use
 
     @property
-    def is_away(self) -> bool:
+    def is_unreachable(self) -> bool:
         return self.outage.cause is not None
 
     @property
@@ -166,7 +169,7 @@ class SharedDatabase:
         with suppress(*FAILURES), self._spare_channel() as channel:
             self.blobs.delete(self._orphans(channel))
 
-    def attend(self, *, create: bool) -> bool:
+    def recover_files(self, *, create: bool) -> bool:
         return True
 
     def compact(self) -> None:

@@ -21,7 +21,7 @@ from sqlalchemy import (
     update,
 )
 
-from continuum.store.chunks import MIN_SHARED_BYTES, REFERENCE_BYTES, Piece, Reference, Tree
+from continuum.store.rows.chunks import MIN_SHARED_BYTES, REFERENCE_BYTES, Piece, Reference, Tree
 from continuum.store.schema import SHARED_COLUMNS, is_intact, pieces, sealed
 
 _BATCH = 500

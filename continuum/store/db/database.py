@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Protocol
 
-from continuum.store.blobs import Blobs
-from continuum.store.connections import Channel
-from continuum.store.locks import Lock
-from continuum.store.notices import Stamp
+from continuum.store.db.connections import Channel
+from continuum.store.db.invalidations import Stamp
+from continuum.store.db.locks import Lock
+from continuum.store.tensors.blobs import Blobs
 
 
 class Database(Protocol):
@@ -16,7 +16,7 @@ class Database(Protocol):
     """For messages. It holds no password."""
     path: Path | None
     readonly: bool
-    rides_outages: bool
+    tolerates_outages: bool
     """Whether its users go on without it while it is away, or get the error."""
     num_replacements: int
     """How often another file has taken the place of the one that was opened."""
@@ -34,7 +34,7 @@ class Database(Protocol):
     def stamp(self) -> Stamp: ...
 
     @property
-    def is_away(self) -> bool: ...
+    def is_unreachable(self) -> bool: ...
 
     @property
     def num_outages(self) -> int:
@@ -49,7 +49,7 @@ class Database(Protocol):
     def collect_orphans(self, *, wait: bool) -> None:
         """Unless told to wait, it may leave them for later."""
 
-    def attend(self, *, create: bool) -> bool:
+    def recover_files(self, *, create: bool) -> bool:
         """Recovers from an accident to its files. False if they are gone, and not to be made."""
 
     def compact(self) -> None: ...

@@ -16,9 +16,9 @@ from sqlalchemy import Connection, RowMapping, Table, func, insert, select
 from continuum.calls import ReuseStepRecord, dump_steps, load_steps
 from continuum.concurrency import ForkSafe, start_thread
 from continuum.scope import Origin
-from continuum.store import budget, pieces, records
-from continuum.store.chunks import Tree
-from continuum.store.forgettings import Fence
+from continuum.store.rows import budget, pieces, records
+from continuum.store.rows.chunks import Tree
+from continuum.store.rows.forgettings import Fence
 from continuum.store.schema import evictions, runs, sealed, steps
 from continuum.store.store import Store
 from continuum.stored import LoggedStep
@@ -101,7 +101,7 @@ class History(ForkSafe):
         for logged in pending:
             step, model, request, origin = logged
             if step.served_by == "memo":
-                hits[step.namespace, model, origin and origin.notice].append(logged)
+                hits[step.namespace, model, origin and origin.invalidation].append(logged)
             else:
                 yield _step_row([logged], step.id, bytes.fromhex(step.key), request)
         size = max(1, min(256, self._batch_bytes // _RECORD_BYTES))
@@ -167,7 +167,9 @@ class History(ForkSafe):
 
 def _append(table: Table, rows: list[_Row], connection: Connection) -> None:
     newest = connection.scalar(select(func.max(table.c.id))) or 0
-    fence = Fence(connection, min((row.origin.notice for row in rows if row.origin), default=0))
+    fence = Fence(
+        connection, min((row.origin.invalidation for row in rows if row.origin), default=0)
+    )
     kept = []
     for values, trees, origin in rows:
         if not (origin and fence.covering(origin)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, Table, insert, select, true, update
 
-from continuum.store import budget
+from continuum.store.rows import budget
 from continuum.store.schema import edges, memories, sealed
 from continuum.store.store import Store
 

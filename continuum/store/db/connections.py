@@ -18,8 +18,8 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from continuum.concurrency import ForkSafe
 from continuum.errors import StoreError
-from continuum.store.guard import Guard, identity
-from continuum.store.statements import Statement
+from continuum.store.db.guard import Guard, identity
+from continuum.store.db.statements import Statement
 
 T = TypeVar("T")
 BUSY_SECONDS = 30.0

@@ -1,0 +1,1 @@
+"""SQLite and PostgreSQL: connections, locks, opening, and what goes wrong with them."""

@@ -1,0 +1,1 @@
+"""The tables' rows, a file for each kind, and the budget over them."""

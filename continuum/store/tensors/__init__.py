@@ -1,0 +1,1 @@
+"""Model state in segments, and the places that keep them."""
