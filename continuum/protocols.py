@@ -48,7 +48,7 @@ class StateStore(Protocol):
     def restore(self, request: ContextCacheRequest, slot: int) -> bool:
         """Advances a prepared slot through stored state. Returns False if it met damage."""
 
-    def save(self, lease: Lease) -> None:
+    def save(self, hold: Lease) -> None:
         """Writes the leased state in the background, and then releases it."""
 
     def flush(self) -> None:

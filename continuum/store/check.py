@@ -92,12 +92,12 @@ def _check(store: Store, findings: Findings, fix: bool, on_row: Callable[[], obj
         if fix and isinstance(store.blobs, SharedBlobs) and store.blobs.location:
             store.blobs.place().create()  # in case the folder itself was lost
         tables = store.tables()
-        if fix:
+        num_problems = len(findings.problems)
+        with store.writer.snapshot() as connection:
+            _check_rows(connection, tables, findings, fix=False)
+        if fix and len(findings.problems) > num_problems:  # only now must other writers wait
             with store.writer.transaction(Writing.AT_LENGTH) as connection:
-                _check_rows(connection, tables, findings, fix)
-        else:
-            with store.writer.snapshot() as connection:
-                _check_rows(connection, tables, findings, fix)
+                _check_rows(connection, tables, Findings(), fix=True)
         bad_segments = dict(_unsound_segments(store, on_row))
         findings.problems += [f"segment {name} {why}" for name, why in bad_segments.items()]
         findings.orphans = store.database.count_orphans()

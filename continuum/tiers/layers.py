@@ -94,12 +94,12 @@ class LayerKVCacheIndex:
         pages = self._rows.find(spec, namespace, tokens).pages
         return [read_layers(self.store.blobs, row, layers) for row in pages]
 
-    def save(self, lease: Lease) -> None:
-        if self.store.readonly or not lease.items:
-            lease.release()
+    def save(self, hold: Lease) -> None:
+        if self.store.readonly or not hold.items:
+            hold.release()
         else:
-            write, origin = partial(self._write, lease), self._origin
-            self._writer.submit(partial(origin.run, write) if origin else write, lease.release)
+            write, origin = partial(self._write, hold), self._origin
+            self._writer.submit(partial(origin.run, write) if origin else write, hold.release)
 
     def _write(self, lease: Lease) -> None:
         from continuum.store.tensors.segments import Item
