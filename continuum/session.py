@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 from continuum.calls import Message, Reply
 from continuum.concurrency import Cancellation
@@ -24,6 +24,7 @@ from continuum.pipeline.call import (
 )
 from continuum.pipeline.controls import Location, SessionControls, of_type
 from continuum.pipeline.graph_host import GraphHost
+from continuum.pipeline.ignoring import Ignored, names_of
 from continuum.pipeline.lookup import Hit, Miss, alookup, finish, lookup, serve
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.streams import AsyncStream, Steps, Stream, in_thread
@@ -69,7 +70,8 @@ class Session(SessionControls):
         backends: BackendRegistry | None = None,
         namespace: str = "",
         semantic: bool | Literal["consensus", "shadow"] = False,
-        sampled: Literal["fresh", "replay"] = "fresh",
+        sampled: Literal["fresh", "replay", "same"] = "fresh",
+        ignore: Iterable[str] = (),
         memory: int | str = "2GB",
         disk: int | str = "20GB",
         blobs: Location | None = None,
@@ -83,12 +85,12 @@ class Session(SessionControls):
         `s3://bucket/prefix`, need naming only once.
 
         With `cache="only"` and `readonly=True` it replays: no call can reach a backend.
-        """
-        from continuum.store.store import Store
 
+        `ignore` names fields and headers to leave out of the keys. They are still sent.
+        """
         memory_bytes, disk_bytes = parse_size(memory, "memory"), parse_size(disk, "disk")
-        if sampled not in ("fresh", "replay"):
-            raise InvalidRequest(f"sampled must be 'fresh' or 'replay', not {sampled!r}")
+        if sampled not in ("fresh", "replay", "same"):
+            raise InvalidRequest(f"sampled must be 'fresh', 'replay' or 'same', not {sampled!r}")
         if not isinstance(semantic, bool) and semantic not in ("consensus", "shadow"):
             raise InvalidRequest(
                 f"semantic must be True, False, 'consensus' or 'shadow', not {semantic!r}"
@@ -98,19 +100,33 @@ class Session(SessionControls):
         session._namespace, session._defaults = check_namespace(namespace), call_defaults
         runtime = session._runtime
         runtime.replays_only = readonly and call_defaults.get("cache") == CacheMode.ONLY
-        opened = Store.open(
-            store,
-            disk_bytes,
-            blobs=blobs,
-            readonly=readonly,
-            tolerates_outages=not runtime.replays_only,
-            clock=clock,
-        )
-        runtime.attach_store(
-            opened, memory_bytes, "verify" if semantic is True else semantic or None
-        )
-        runtime.replays_samples = sampled == "replay"
+        runtime.sampled = sampled
+        runtime.ignored = Ignored(names) if (names := names_of(ignore)) else None
+
+        def attach() -> None:
+            from continuum.store.store import Store
+
+            opened = Store.open(
+                store,
+                disk_bytes,
+                blobs=blobs,
+                readonly=readonly,
+                tolerates_outages=not runtime.replays_only,
+                clock=clock,
+            )
+            runtime.attach_store(
+                opened, memory_bytes, "verify" if semantic is True else semantic or None
+            )
+
+        session._open_store(attach)
         return session
+
+    def _open_store(self, attach: Callable[[], None]) -> None:
+        attach()
+
+    def rewind(self) -> None:
+        """Starts the numbering of draws again, so that sampled calls replay from the first."""
+        self._runtime.draws.rewind()
 
     def using(self, namespace: str | None = None, **call_defaults: Any) -> Self:
         """An unchanging view with its own namespace and defaults, on the same tiers and metrics."""
@@ -211,7 +227,7 @@ class Session(SessionControls):
     ) -> Call:
         namespace, defaults, records = self._surroundings()
         options = {**defaults, **options, "model": model or defaults.get("model")}
-        call = make_call(kind, content, options, namespace)
+        call = make_call(kind, content, options, namespace, self._runtime.ignored)
         call.records, call.moment = records, self._runtime.moment
         return call
 
@@ -237,21 +253,21 @@ class Session(SessionControls):
     # Other people's clients
 
     def wrap(self, client: T) -> T:
-        """A copy of an OpenAI or Anthropic client, sync or async, whose calls are steps."""
+        """A copy of a provider's client, or of an httpx client, whose model calls are steps."""
         from continuum.wrap.clients import wrap_client
 
         return wrap_client(client, self)
 
     def http_client(self, inner: httpx2.Client | None = None) -> httpx2.Client:
         """What `wrap` puts in a client, to hand to a framework. `inner` sends the misses."""
-        from continuum.wrap.clients import ReusingClient
+        from continuum.wrap.clients import reusing_client
 
-        return ReusingClient(self, inner)
+        return cast("httpx2.Client", reusing_client(self, inner, "Client"))
 
     def async_http_client(self, inner: httpx2.AsyncClient | None = None) -> httpx2.AsyncClient:
-        from continuum.wrap.clients import AsyncReusingClient
+        from continuum.wrap.clients import reusing_client
 
-        return AsyncReusingClient(self, inner)
+        return cast("httpx2.AsyncClient", reusing_client(self, inner, "AsyncClient"))
 
     def step(self, name: str | None = None, **options: Any) -> StepBlock:
         """A block that names and configures the calls within it, and gives their `records`.
@@ -275,7 +291,7 @@ class Session(SessionControls):
 
     def _foreign_call(self, foreign: Foreign) -> Call:
         namespace, options, records = self._surroundings()
-        call = make_foreign_call(foreign, options, namespace)
+        call = make_foreign_call(foreign, options, namespace, self._runtime.ignored)
         call.records, call.moment = records, self._runtime.moment
         return call
 

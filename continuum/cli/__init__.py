@@ -12,6 +12,7 @@ import typer
 from continuum import ContinuumError, ContinuumWarning, __version__
 from continuum.cli import calibrate, demo, history, logs, moving, serve, upkeep
 from continuum.cli.console import err, say
+from continuum.cli.exec import exec_
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -47,10 +48,13 @@ def _add(command: Callable[..., None]) -> None:
                 say(f"error: {error}", "red", console=err)
                 raise typer.Exit(2) from None
 
-    app.command(command.__name__.rstrip("_"))(guarded)
+    # Whatever follows the name of the command that `exec` runs is that command's.
+    settings = {"allow_interspersed_args": command is not exec_}
+    app.command(command.__name__.rstrip("_"), context_settings=settings)(guarded)
 
 
 for _command in (
+    exec_,
     demo.demo,
     logs.run,
     logs.analyze,

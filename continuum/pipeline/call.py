@@ -11,6 +11,7 @@ import orjson
 from continuum.calls import Reply, Request, ReuseStepRecord, has_seed
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, one_spelling
+from continuum.pipeline.ignoring import Ignored
 from continuum.pipeline.inputs import inline_images, plain_format
 from continuum.policy import CacheMode
 from continuum.protocols import Backend
@@ -29,7 +30,7 @@ class Call:
     body: bytes
     """The canonical request. It is a copy, so the caller may go on to edit what it passed."""
     keyed_body: bytes
-    """The same, with each message in one spelling."""
+    """The same, with each message in one spelling, and without what the session ignores."""
     namespace: str
     name: str
     is_sampled: bool
@@ -52,6 +53,7 @@ class Call:
     forecast: Callable[[], Sequence[Request]] = tuple
     on_dispatch: Callable[[], object] = tuple
     """Tells a graph that the call has its place in a line."""
+    waits: bool = True
     backend: Backend | str | None = None
     """See `Foreign`."""
     records: Collection[list[ReuseStepRecord]] = ()
@@ -81,9 +83,17 @@ class Foreign(NamedTuple):
     """What can make the call; for `lookup`, a digest of all that decides the model's replies."""
     warns_of_waits: bool = False
     """Has no effect."""
+    waits: bool = True
+    """Whether it takes turns with identical calls. Who holds one miss must not wait for another."""
 
 
-def make_call(kind: str, content: object, options: Mapping[str, Any], namespace: str) -> Call:
+def make_call(
+    kind: str,
+    content: object,
+    options: Mapping[str, Any],
+    namespace: str,
+    ignored: Ignored | None = None,
+) -> Call:
     """`kind` is "messages" or "prompt". A null option is one that was not given."""
     theirs: dict[str, Any] = {"temperature": 0}
     ours: dict[str, Any] = {}
@@ -102,23 +112,33 @@ def make_call(kind: str, content: object, options: Mapping[str, Any], namespace:
         raise InvalidRequest(f"model must be 'backend:name', not {model!r:.80}")
     if "response_format" in theirs:
         theirs["response_format"] = plain_format(theirs["response_format"])
-    if kind != "messages" or not isinstance(content, list | tuple):
-        return _assemble(model, kind, content, theirs, ours, namespace)
-    messages = inline_images(content)
-    call = _assemble(model, kind, messages, theirs, ours, namespace)
-    for message in messages:
-        if one_spelling(message) is not message:
-            call.keyed_body = canonical_request(kind, [*map(one_spelling, messages)], theirs)
-            break
+    is_respelled = False
+    if kind == "messages" and isinstance(content, list | tuple):
+        content = spelled = inline_images(content)
+        is_respelled = any(one_spelling(message) is not message for message in spelled)
+    call = _assemble(model, kind, content, theirs, ours, namespace)
+    if is_respelled or ignored:
+        content = [*map(one_spelling, spelled)] if is_respelled else content
+        keyed = ignored.without(theirs) if ignored else theirs
+        call.keyed_body = canonical_request(kind, content, keyed)
     return call
 
 
-def make_foreign_call(foreign: Foreign, options: Mapping[str, Any], namespace: str) -> Call:
+def make_foreign_call(
+    foreign: Foreign, options: Mapping[str, Any], namespace: str, ignored: Ignored | None = None
+) -> Call:
     """Of `options` only ours apply. With no temperature the call is sampled, as at a provider."""
     ours = {n: v for n, v in options.items() if n in _RULES and v is not None}
     theirs = {name: value for name, value in foreign.options.items() if value is not None}
     call = _assemble(foreign.model, foreign.kind, foreign.content, theirs, ours, namespace)
-    call.backend = foreign.backend
+    call.backend, call.waits = foreign.backend, foreign.waits
+    if ignored and (keyed := ignored.without(theirs)) != theirs:
+        call.keyed_body = canonical_request(foreign.kind, foreign.content, keyed)
+        if isinstance(foreign.backend, str):  # its caller sends it, so no label need be kept
+            call.body = call.keyed_body
+    if foreign.kind == "embedding":
+        call.name, call.is_sampled = ours.get("name", "embed"), False
+        call.semantic, call.accept, call.draw = False, None, None
     return call
 
 

@@ -10,6 +10,9 @@ MAX_REQUESTS = 100_000
 
 
 class DrawNumbers(ForkSafe):
+    run = ""
+    """The id of the run that a numbering spans, if it has one. Its single calls are filed there."""
+
     def __init__(self) -> None:
         super().__init__()
         self._free: dict[bytes, list[int]] = {}
@@ -26,3 +29,7 @@ class DrawNumbers(ForkSafe):
         with self.lock:
             if free := self._free.get(request_key):
                 heapq.heappush(free, number)
+
+    def rewind(self) -> None:
+        with self.lock:
+            self._free = {}

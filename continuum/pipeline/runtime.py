@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from continuum.ambient import announce
 from continuum.calls import ReuseStepRecord
 from continuum.concurrency import Cancellation, ForkSafe
 from continuum.context import KVCacheIndex
@@ -19,7 +21,9 @@ from continuum.metrics.observer import ReuseObserver
 from continuum.metrics.summary import Summary
 from continuum.metrics.totals import CacheStats, CacheTierStats, ReuseMetrics
 from continuum.pipeline.draws import DrawNumbers
+from continuum.pipeline.ignoring import Ignored
 from continuum.pipeline.models import ModelDirectory
+from continuum.pipeline.sampling import SampledCalls
 from continuum.policy import ReusePolicy
 from continuum.registry import BackendRegistry
 from continuum.scope import Moment, Origin, Scope
@@ -71,7 +75,10 @@ class Runtime(ForkSafe):
         self.draws = DrawNumbers()
         self.store: Store | None = None
         self.history: History | None = None
-        self.replays_samples = self.replays_only = self.is_closed = False
+        self.sampled, self.sampled_calls = "fresh", SampledCalls()
+        weakref.finalize(self, self.sampled_calls.tell)
+        self.ignored: Ignored | None = None
+        self.replays_only = self.is_closed = False
         self.active: dict[object, Cancellation] = {}
         """The steps that are waiting for a backend."""
         self._journal: Journal | None = None
@@ -145,6 +152,7 @@ class Runtime(ForkSafe):
         step = logged.step
         step.explainer = self.explainer
         self.metrics.record(step)
+        announce(step)
         self.explainer.add(logged)
         if self.history:
             self.history.add(logged)
@@ -252,6 +260,7 @@ class Runtime(ForkSafe):
         if self.is_closed:
             return
         self.is_closed = True
+        self.sampled_calls.tell()
         for cancellation in list(self.active.values()):
             cancellation.request()
         self.flush()

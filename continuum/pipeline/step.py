@@ -79,7 +79,7 @@ class Step:
         if is_replay:
             raise cache_miss(call, identity, self._lookups.values(), self._memo)
         runtime.active[self] = self._cancellation
-        if self._reads and self._memo is not None:
+        if self._reads and call.waits and self._memo is not None:
             runtime.in_flight.take(self.claim, self._key, self._wait)
         runtime.catch_up()
         reply = self._from_memo()  # whoever had the turn before may have stored it
@@ -94,9 +94,11 @@ class Step:
         """Makes the key, and says whether a reply may be stored under it."""
         call, runtime = self._call, self._runtime
         is_replayable = not call.is_sampled or call.has_seed or call.draw is not None
-        is_stored = is_replayable or runtime.replays_samples or self._mode is CacheMode.ONLY
+        is_stored = is_replayable or runtime.sampled != "fresh" or self._mode is CacheMode.ONLY
         if call.is_sampled and call.path is not None:
             self._draw = call.path if call.draw is None else f"{call.path}#{call.draw}"
+        elif not is_replayable and runtime.sampled == "same":
+            self._draw = "#0"
         elif is_stored and not is_replayable:
             self._numbered = (unnumbered := self._make_key()), runtime.draws.take(unnumbered)
             self._draw = f"#{self._numbered[1]}"
@@ -265,7 +267,7 @@ class Step:
             model=call.model,
             namespace=call.namespace,
             key=self._key.hex(),
-            run=call.run or self._id,
+            run=call.run or self._runtime.draws.run or self._id,
             started_at=self._started_at,
             seconds=time.perf_counter() - self._began,
             lookups=(
@@ -295,6 +297,9 @@ class Step:
             )
         text = call.body if leaves_trace and not reply.step.memo_hit else b""
         runtime.record(LoggedStep(reply.step, identity, text, self._origin))
+        if isinstance(call.backend, str):
+            memo = self._lookups.get(Tier.MEMO)
+            runtime.sampled_calls.note(memo is not None and memo.reason is Reason.SAMPLED)
         for records in call.records:
             records.append(reply.step)
         if runtime.observer and runtime.hears("on_reply"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
 import httpx2
@@ -43,10 +43,6 @@ def reusing_client(host: Host, inner: object, kind: str) -> Any:
     client = _reusing(getattr(library_of(type(inner)), kind))(transport=transport, **settings)
     client.inner = inner
     return client
-
-
-ReusingClient: partial[httpx2.Client] = partial(reusing_client, kind="Client")
-AsyncReusingClient: partial[httpx2.AsyncClient] = partial(reusing_client, kind="AsyncClient")
 
 
 @cache

@@ -1,0 +1,1 @@
+"""The folder that `continuum exec` puts first on PYTHONPATH, for its `sitecustomize`."""
