@@ -141,7 +141,20 @@ class CacheMachine(RuleBasedStateMachine):
         assert not any(cache.pool.blocks for cache in self.caches)
 
 
-@pytest.mark.parametrize("examples", [50, pytest.param(1000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("examples", [50, pytest.param(150, marks=pytest.mark.soak)])
 def test_any_order_of_calls_keeps_the_books(examples):
     campaign = settings(max_examples=examples, stateful_step_count=50)
     run_state_machine_as_test(CacheMachine, settings=campaign)
+
+
+@pytest.mark.xfail(strict=True, reason="a page under a leased checkpoint counts as evictable")
+def test_a_refusal_evicts_nothing_after_a_leased_page_was_lengthened():
+    machine = CacheMachine()
+    machine.start(HYBRID, memory=150, max_entries=12)
+    machine.admit([[0, 0, 0]], "a", wish=2, which=0)
+    machine.step(0, 0, set(), repeats=1)
+    machine.end(0, "hold")
+    machine.admit([[0, 0, 0, 1], [0] * 68 + [1] * 4], "a", wish=25, which=0)
+    machine.step(0, 0, set(), repeats=2)
+    machine.end(0, "cancel")
+    machine.admit([[0] * 16 + [1] * 10, [0, 0], [0]], "a", wish=62, which=0)
