@@ -91,7 +91,8 @@ def stats(
 
 def explain(
     step: Annotated[
-        str | None, typer.Argument(help="A step's id or name; the newest miss if left out.")
+        str | None,
+        typer.Argument(help="A step's id or name; else the first miss of the last run with one."),
     ] = None,
     store: StoreOption = DEFAULT_STORE,
     as_json: JsonFlag = False,
@@ -118,6 +119,11 @@ def explain(
                 f"{opened.name} has no " + (f"step {step!r}" if step else "miss on record")
             )
         record = found[0]
+        if not step:  # the misses after it may only follow from it
+            misses = (s for s in history.steps() if s.run == record.run)
+            record = min(
+                (s for s in misses if s.served_by == "backend"), key=attrgetter("started_at")
+            )
         record.explainer = Explainer(history)
         if as_json:
             print_json({**record.to_dict(), "explanation": record.explain()})

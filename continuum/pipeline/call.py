@@ -53,6 +53,7 @@ class Call:
     forecast: Callable[[], Sequence[Request]] = tuple
     on_dispatch: Callable[[], object] = tuple
     """Tells a graph that the call has its place in a line."""
+    is_embedding: bool = False
     waits: bool = True
     backend: Backend | str | None = None
     """See `Foreign`."""
@@ -137,7 +138,7 @@ def make_foreign_call(
         if isinstance(foreign.backend, str):  # its caller sends it, so no label need be kept
             call.body = call.keyed_body
     if foreign.kind == "embedding":
-        call.name, call.is_sampled = ours.get("name", "embed"), False
+        call.name, call.is_embedding, call.is_sampled = ours.get("name", "embed"), True, False
         call.semantic, call.accept, call.draw = False, None, None
     return call
 

@@ -247,7 +247,7 @@ class Step:
         if self._similar and (outcome := self._similar.learn(request, entry, self._outcome)):
             self._outcome = outcome
             self._lookups[Tier.SEMANTIC] = TierLookup(Tier.SEMANTIC, outcome.reason, outcome.detail)
-        if graph := self._runtime.memory_graph:
+        if (graph := self._runtime.memory_graph) and not call.is_embedding:
             graph.add(entry, request, reply, call.sources)
 
     def _objection(self, reply: Reply) -> str | None:
@@ -297,7 +297,7 @@ class Step:
             )
         text = call.body if leaves_trace and not reply.step.memo_hit else b""
         runtime.record(LoggedStep(reply.step, identity, text, self._origin))
-        if isinstance(call.backend, str):
+        if isinstance(call.backend, str) and not call.is_embedding:
             memo = self._lookups.get(Tier.MEMO)
             runtime.sampled_calls.note(memo is not None and memo.reason is Reason.SAMPLED)
         for records in call.records:

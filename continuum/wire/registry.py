@@ -6,6 +6,7 @@ from continuum.wire.api import Api
 from continuum.wire.bedrock import INVOKE_ANY, INVOKE_MESSAGES
 from continuum.wire.chat import CHAT, COMPLETIONS
 from continuum.wire.converse import CONVERSE
+from continuum.wire.embeddings import EMBEDDINGS
 from continuum.wire.gemini import GEMINI
 from continuum.wire.messages import MESSAGES
 from continuum.wire.ollama import OLLAMA_CHAT, OLLAMA_GENERATE
@@ -13,6 +14,7 @@ from continuum.wire.responses import RESPONSES
 from continuum.wire.vertex import VERTEX_MESSAGES, VERTEX_MISTRAL
 
 APIS: list[Api] = [
+    *EMBEDDINGS,
     *(CHAT, COMPLETIONS, RESPONSES, MESSAGES),
     *(GEMINI, VERTEX_MESSAGES, VERTEX_MISTRAL),
     *(CONVERSE, INVOKE_MESSAGES, INVOKE_ANY),

@@ -51,10 +51,7 @@ class Exchange:
         with suppress(*MALFORMED, RecursionError):
             if not api.rests_on_state(body := orjson.loads(content)):
                 return cls(api, url, headers, body)
-        if host.replays():
-            why = "it is malformed, or rests on state that the provider keeps"
-            raise not_replayable(f"a call to {api.route}", why)
-        announce("state that the provider keeps")
+        let_pass(api, host)
         return None
 
     def hit(self, reply: Reply, restates_usage: bool) -> tuple[list[tuple[bytes, bytes]], bytes]:
@@ -78,6 +75,14 @@ class Exchange:
 
     def finished(self, status: int, content: bytes) -> Finished:
         return _finished(self.api, content if status == 200 else None)
+
+
+def let_pass(api: Api, host: Host) -> None:
+    """For a model call that cannot be a step."""
+    if host.replays():
+        why = "it is malformed, or rests on state that the provider keeps"
+        raise not_replayable(f"a call to {api.route}", why)
+    announce("state that the provider keeps")
 
 
 class StreamReader:

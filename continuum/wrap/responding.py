@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from continuum.ambient import announce
 from continuum.calls import Reason, Reply
@@ -14,6 +14,8 @@ from continuum.errors import CacheMiss, Cancelled, InvalidRequest, describe
 from continuum.pipeline.lookup import Hit, Miss
 from continuum.pipeline.streams import in_thread
 from continuum.wire.api import Api
+from continuum.wire.embeddings import Embeddings
+from continuum.wrap.batches import Batch
 from continuum.wrap.errors import not_replayable, warn_once
 from continuum.wrap.exchange import (
     Exchange,
@@ -51,6 +53,8 @@ class Channel(Protocol[R]):
 
 
 def respond(host: Host, call: ModelCall, channel: Channel[R]) -> R:
+    if isinstance(call.api, Embeddings):
+        return cast("R", _embed(host, Batch.of(call.api, *call[1:], host), channel))
     if (exchange := Exchange.of(*call, host)) is None:
         return channel.pass_through()  # type: ignore[no-any-return]
     found = reply = upstream = None
@@ -83,6 +87,8 @@ def respond(host: Host, call: ModelCall, channel: Channel[R]) -> R:
 
 async def arespond(host: Host, call: ModelCall, channel: Channel[R], restates_usage: bool) -> R:
     """A call in flight holds no thread."""
+    if isinstance(call.api, Embeddings):
+        return cast("R", await _aembed(host, Batch.of(call.api, *call[1:], host), channel))
     if (exchange := Exchange.of(*call, host)) is None:
         return await channel.pass_through()  # type: ignore[no-any-return]
     found = reply = None
@@ -105,6 +111,43 @@ async def arespond(host: Host, call: ModelCall, channel: Channel[R], restates_us
                     break
             reply = await found.acommit(exchange.finished(status, content))
     return channel.response(upstream, _committed(host, reply), content)
+
+
+def _embed(host: Host, batch: Batch | None, channel: Channel[Any]) -> Any:
+    if batch is None:
+        return channel.pass_through()
+    upstream = None
+    with closing(batch), sdk_errors():
+        with _survived(host):
+            batch.look_up(host)
+        if batch.is_looked_up and not batch.is_whole:
+            with closing(upstream := channel.send(batch.body)):
+                content = upstream.read()
+            batch.commit(upstream.status_code, content)
+    if batch.is_whole:
+        return channel.response(upstream, *batch.result())
+    if upstream is None or (batch.body and upstream.status_code == 200):
+        return channel.pass_through()  # what came is for only some of the inputs
+    return channel.response(upstream, [], content)
+
+
+async def _aembed(host: Host, batch: Batch | None, channel: Channel[Any]) -> Any:
+    if batch is None:
+        return await channel.pass_through()
+    upstream = None
+    with closing(batch), sdk_errors():
+        with _survived(host):
+            await in_thread(partial(batch.look_up, host), batch.cancellation)
+        if batch.is_looked_up and not batch.is_whole:
+            async with aclosing(upstream := await channel.send(batch.body)):
+                content = await upstream.aread()
+            commit = partial(batch.commit, upstream.status_code, content)
+            await in_thread(commit, Cancellation(), "commit")
+    if batch.is_whole:
+        return channel.response(upstream, *batch.result())
+    if upstream is None or (batch.body and upstream.status_code == 200):
+        return await channel.pass_through()
+    return channel.response(upstream, [], content)
 
 
 _STREAMED = reuse_headers("backend", None)
