@@ -55,16 +55,24 @@ def serve(
         list[str] | None, typer.Option(help="An origin whose pages may call. Repeatable.")
     ] = None,
     sampled: Annotated[
-        Literal["fresh", "replay"] | None,
-        typer.Option(help="Sampled calls: not stored (the default), or each draw stored."),
+        Literal["fresh", "replay", "same"] | None,
+        typer.Option(
+            help="fresh, the default: samples are not stored. replay: after a restart, the same "
+            "samples come in order. same: identical requests share one reply."
+        ),
     ] = None,
     cache: Annotated[
         CacheMode | None, typer.Option(help="With 'only', nothing reaches a provider.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(help="Leave this field or header out of the key. Repeatable."),
     ] = None,
 ) -> None:
     """Serve models, or a caching proxy, behind the providers' APIs."""
     try:
         from continuum import server
+        from continuum.server.signing import aws_secrets
     except ImportError as error:
         hint = "pip install 'continuum-runtime[server]'"
         raise InvalidRequest(f"the server needs {error.name}: {hint}") from None
@@ -75,6 +83,7 @@ def serve(
     settings = server.Settings(
         models=dict(map(_named, [*(models or ()), *(model or ())])),
         **_upstreams(upstream or []),
+        aws_secrets=aws_secrets(os.environ),
         cors_origins=[origin.rstrip("/").lower() for origin in cors_origin or ()],
         api_keys=_read_keys(keys),
         max_body_bytes=parse_size(max_body, "--max-body"),
@@ -90,6 +99,8 @@ def serve(
             disk=disk,
             semantic=semantic,
             sampled=sampled or ("replay" if replay_samples else "fresh"),
+            ignore=[name.strip() for names in ignore or () for name in names.split(",")],
+            readonly=cache is CacheMode.ONLY and Path(store).is_file(),
             **defaults,
         ) as session,
     ):

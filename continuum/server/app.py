@@ -33,7 +33,7 @@ _EXPOSED = (
 def create_app(session: Session, settings: Settings) -> Starlette:
     """An ASGI app. The session stays the caller's to close."""
     metrics = Metrics(session)
-    proxy = Proxy(checks_keys=settings.has_tenants and not session.replays())
+    proxy = Proxy(settings, session.replays())
 
     def scrape(request: Request) -> Response:
         tenant_of(request, settings)

@@ -16,6 +16,8 @@ from continuum.errors import CacheMiss
 from continuum.server.answers import Answer
 from continuum.server.credentials import KEY_FIELDS, signer
 from continuum.server.providers import provider_of
+from continuum.server.settings import Settings
+from continuum.server.signing import sign_anew
 from continuum.server.upstreams import Upstream
 from continuum.session import Session
 from continuum.wire.api import Api, Json, Refusal
@@ -36,8 +38,8 @@ _PASSED_BACK = (
 
 
 class Proxy:
-    def __init__(self, checks_keys: bool) -> None:
-        self._checks_keys = checks_keys
+    def __init__(self, settings: Settings, replays: bool) -> None:
+        self._settings, self._checks_keys = settings, settings.has_tenants and not replays
         self._trusted_until: dict[tuple[str, str], float] = {}
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
         self.client = httpx2.AsyncClient(**SDK_DEFAULTS, cookies=no_cookies)
@@ -106,9 +108,12 @@ class Proxy:
     ) -> httpx2.Request:
         url, headers = upstream.url_for(asked), upstream.headers(asked.headers, is_bare)
         try:
-            return self.client.build_request(asked.method, url, headers=headers, content=content)
+            request = self.client.build_request(asked.method, url, headers=headers, content=content)
         except httpx2.InvalidURL:
             raise Refusal(400, "the path or the query cannot be part of a URL") from None
+        if upstream.forwards_keys:
+            sign_anew(request, asked, self._settings.aws_secrets)
+        return request
 
     async def _answer(
         self, session: Session, upstream: Upstream, api: Api, asked: Request, content: bytes

@@ -51,6 +51,8 @@ class Settings:
     """Base URLs, by a provider's name with any `-suffix`. `upstream` serves the other providers."""
     upstream_keys: Mapping[str, str] = field(default_factory=dict, repr=False)
     """As `upstream_key`, for each of `upstreams`."""
+    aws_secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By access key. A request that was signed with one is signed anew for its upstream."""
     cors_origins: Sequence[str] = ()
     """Those whose pages may call."""
     has_tenants: bool = True

@@ -11,6 +11,7 @@ from continuum.errors import InvalidRequest
 from continuum.server.providers import PREFIX, PROVIDERS
 from continuum.server.running import listen, make_server
 from continuum.server.settings import Settings, check_base_url
+from continuum.server.signing import aws_secrets
 from continuum.session import Session
 
 VARIABLES = {
@@ -39,15 +40,14 @@ def sidecar(session: Session, environment: Mapping[str, str]) -> Iterator[dict[s
     former = _base_urls(environment)
     settings = Settings(
         upstreams={VARIABLES[variable]: url for variable, url in former.items()},
+        aws_secrets=aws_secrets(environment),
         has_tenants=False,
         max_body_bytes=2 * 10**9,
         max_requests=10_000,
     )
     with listen(settings, port=0) as listener:  # from now on, connections wait for the server
-        root, server = (
-            f"http://127.0.0.1:{listener.getsockname()[1]}",
-            make_server(session, settings),
-        )
+        root = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = make_server(session, settings)
         thread = threading.Thread(
             target=server.run, args=([listener],), name="continuum-proxy", daemon=True
         )
@@ -74,11 +74,12 @@ def _base_urls(environment: Mapping[str, str]) -> dict[str, str]:
         elif "AZURE_OPENAI_ENDPOINT" in given and "OPENAI_API_KEY" not in given:
             del urls["OPENAI_BASE_URL"]  # Node's client for Azure would prefer it
     region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION")
-    for variable in ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "ANTHROPIC_BEDROCK_BASE_URL"):
-        if "AWS_BEARER_TOKEN_BEDROCK" not in given:
-            urls.pop(variable, None)  # a signature would be for this server's address
-        elif region and "AWS_ENDPOINT_URL" not in given:
-            urls.setdefault(variable, f"https://bedrock-runtime.{region}.amazonaws.com")
+    can_sign = aws_secrets(given) and "AWS_PROFILE" not in given
+    if not can_sign and "AWS_BEARER_TOKEN_BEDROCK" not in given:
+        urls = {v: url for v, url in urls.items() if "BEDROCK" not in v}
+    elif region:  # AWS's own variable gets no default: its client for Node speaks only HTTP/2
+        address = f"https://bedrock-runtime.{region}.amazonaws.com"
+        urls.setdefault("ANTHROPIC_BEDROCK_BASE_URL", address)
     for variable, url in urls.items():
         check_base_url(url, variable)
     return urls

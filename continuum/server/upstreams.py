@@ -9,7 +9,7 @@ from urllib.parse import unquote, unquote_plus
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from continuum.server.credentials import ACCOUNT_HEADERS, KEY_HEADERS, signer
+from continuum.server.credentials import ACCOUNT_HEADERS, KEY_FIELDS, KEY_HEADERS, signer
 from continuum.server.providers import PREFIX, provider_of, upstream_name
 from continuum.server.settings import Settings
 from continuum.wire.api import Refusal
@@ -74,7 +74,7 @@ class Upstream:
         query = "&".join(
             field
             for field in request.scope["query_string"].decode("latin-1").split("&")
-            if self.forwards_keys or not is_credential(unquote_plus(field.partition("=")[0]))
+            if self.forwards_keys or unquote_plus(field.partition("=")[0]) not in KEY_FIELDS
         )
         return self.url(path) + (f"?{query}" if query else "")
 
@@ -86,7 +86,8 @@ class Upstream:
             signed = listed[1].split(";") if listed else []
 
         def is_sent(name: str) -> bool:
-            if not self.forwards_keys and (name in ACCOUNT_HEADERS or is_credential(name)):
+            is_secret = is_credential(name) and name != "idempotency-key"
+            if not self.forwards_keys and (is_secret or name in ACCOUNT_HEADERS):
                 return False
             return name in signed or not (_NOT_SENT.match(name) or (is_bare and matters(name)))
 

@@ -21,6 +21,7 @@ _FINISH_REASONS = {
 }
 _CLIENT_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_")
 _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
+_INCOMPLETE = "incomplete_content"
 THINKING = ("thinking", "redacted_thinking")
 
 
@@ -43,7 +44,12 @@ class MessageAssembler:
             case "content_block_start":
                 return self._start(news["index"], news["content_block"])
             case "content_block_stop":
-                return self._stop(news["index"])
+                if news.get("incomplete"):  # a block that follows takes its index
+                    self._inputs.pop(news["index"], None)
+                    self._call_numbers.pop(news["index"], None)
+                    self.response[_INCOMPLETE] = [self.response["content"].pop(news["index"])]
+                else:
+                    return self._stop(news["index"])
             case "message_delta":
                 counts = news.pop("usage", None) or {}
                 self.response["usage"].update({k: v for k, v in counts.items() if v is not None})
@@ -67,8 +73,8 @@ class MessageAssembler:
                 self._inputs[index] = self._inputs.get(index, "") + piece["partial_json"]
             case "citations_delta":
                 block["citations"] = [*(block.get("citations") or ()), piece["citation"]]
-            case "signature_delta":
-                block["signature"] = piece["signature"]
+            case "signature_delta" | "compaction_delta":
+                block.update(piece)
             case "text_delta" | "thinking_delta":
                 for name, text in piece.items():
                     block[name] = (block.get(name) or "") + text if isinstance(text, str) else text
@@ -153,7 +159,7 @@ class Messages(Api):
         )
 
     def is_finished(self, response: Json) -> bool:
-        return response["stop_reason"] in _FINISH_REASONS
+        return response["stop_reason"] in _FINISH_REASONS and not response.get(_INCOMPLETE)
 
     def render_stream(self, response: Json, body: Json) -> Iterator[Json]:
         ending = {name: response[name] for name in _STOP_FIELDS if name in response}

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from continuum.cli import app
+from tests.support.clients import Chat, Messages
 from tests.support.models import SMOL
 from tests.support.providers import KEY, stored_bytes
 from tests.support.serving import serve_command
@@ -26,12 +27,40 @@ def test_a_proxy_keeps_its_replies_across_a_restart_and_writes_no_key(tmp_path, 
     assert not any(key in stored_bytes(folder) for key in (KEY.encode(), b"key-of-ann"))
 
 
+def test_samples_are_shared_and_then_replayed_with_no_provider(tmp_path, provider):
+    upstreams = [f"--upstream=openai={provider.url}", f"--upstream=anthropic={provider.root}"]
+    arguments = (*upstreams, "--sampled=same", "--ignore=user", "--store", tmp_path / "a.db")
+    keys = {"CONTINUUM_UPSTREAM_KEY_ANTHROPIC": "for-claude"}
+    for cache in ("use", "only"):
+        with serve_command(*arguments, "--cache", cache, log=tmp_path / cache, **keys) as url:
+            gpt, claude = (kind(url.removesuffix("/v1")) for kind in (Chat, Messages))
+            assert [gpt.ask(False, user=cache + name)[1] for name in "ab"] == ["reply 1"] * 2
+            assert claude.ask(True)["content"][0]["text"] == "reply 2"
+    first, second = provider.seen
+    assert (first.headers["authorization"], second.headers["x-api-key"]) == (
+        f"Bearer {KEY}",
+        "for-claude",
+    )
+
+
+def test_one_key_is_not_sent_to_several_upstreams(monkeypatch):
+    monkeypatch.setenv("CONTINUUM_UPSTREAM_KEY", KEY)
+    upstreams = [f"--upstream={name}=http://localhost" for name in ("openai", "gemini")]
+    result = CliRunner().invoke(app, ["serve", *upstreams])
+    assert result.exit_code == 2 and "CONTINUUM_UPSTREAM_KEY_GEMINI" in result.output
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ([], "nothing to serve"),
         (["smol"], "backend:name"),
         (["--upstream", "localhost"], "base URL"),
+        (["--upstream", "claude=http://localhost"], "must be one of"),
+        (["--upstream", "azure"], "no single address"),
+        (["--upstream", "ollama=http://localhost"] * 2, "twice"),
+        (["openai:m", "--cors-origin", "*"], "CORS origin"),
+        (["openai:m", "--replay-samples", "--sampled", "same"], "contradicts"),
         (["openai:m", "--host", "0.0.0.0"], "needs API keys"),
         (["openai:m", "--keys", "absent"], "cannot read the keys"),
         (["openai:m", "--max-body", "large"], "--max-body"),

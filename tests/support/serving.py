@@ -30,6 +30,8 @@ def isolated(request, monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, os.devnull)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     if not request.node.get_closest_marker("real"):  # loading certificates slows every new client
         monkeypatch.delenv("SSL_CERT_FILE", raising=False)
