@@ -108,8 +108,8 @@ def opened(path: Path) -> Iterator[Store]:
             opening.prepare(rows)
         except OSError as error:
             raise StoreError(f"{path} cannot be read: {error.strerror}") from error
-        except (tarfile.TarError, KeyError):
-            raise StoreError(f"{path} is not a Continuum export, or is cut short") from None
+        except (tarfile.TarError, KeyError, opening.Damaged):
+            raise StoreError(f"{path} is not a Continuum export, or is cut or damaged") from None
         except StoreError as error:
             raise StoreError(str(error).replace(str(rows), str(path))) from None
         blobs = _PackedBlobs(archive, members)

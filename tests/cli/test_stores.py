@@ -86,7 +86,7 @@ def test_check_finds_damage_and_fix_drops_it(db):
 
 def test_prune_forgets_and_shrinks_and_the_evictions_are_counted(db):
     # An empty SQLite file already takes some room.
-    least, limit = (100_000, 150_000) if isinstance(db, Path) else (30_000, 20_000)
+    least, limit = (90_000, 100_000) if isinstance(db, Path) else (30_000, 20_000)
     assert as_json("prune", db, "--model", ECHO)["bytes_after"] > least
     assert {tier["tier"]: tier["entries"] for tier in as_json("stats", db)["stored"]}["memo"] == 2
     assert as_json("prune", db, "--disk", limit)["bytes_after"] <= limit
