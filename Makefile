@@ -20,6 +20,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for platform in win32 darwin; do \
+	  $(BIN)/mypy --config-file packaging/platforms.ini --platform $$platform \
+	    --cache-dir .mypy_cache/$$platform || exit; \
+	done
 	$(BIN)/lint-imports
 
 # LOGS names logs of chat-completions requests to replay.

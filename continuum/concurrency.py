@@ -161,7 +161,13 @@ def _resume(in_child: bool) -> None:
     _forking.held = []
 
 
-os.register_at_fork(
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where there is a fork."""
+    if register := getattr(os, "register_at_fork", None):
+        register(**handlers)
+
+
+at_fork(
     before=_prepare,
     after_in_parent=lambda: _resume(in_child=False),
     after_in_child=lambda: _resume(in_child=True),

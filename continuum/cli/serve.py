@@ -12,6 +12,7 @@ import typer
 
 from continuum.cli.console import DEFAULT_STORE, StoreOption, err, say
 from continuum.errors import InvalidRequest
+from continuum.extras import require
 from continuum.policy import CacheMode
 from continuum.session import Session
 from continuum.sizes import parse_size
@@ -70,12 +71,11 @@ def serve(
     ] = None,
 ) -> None:
     """Serve models, or a caching proxy, behind the providers' APIs."""
-    try:
-        from continuum import server
-        from continuum.server.signing import aws_secrets
-    except ImportError as error:
-        hint = "pip install 'continuum-runtime[server]'"
-        raise InvalidRequest(f"the server needs {error.name}: {hint}") from None
+    require(
+        "the server", "server", "starlette", "uvicorn", "prometheus_client", kind=InvalidRequest
+    )
+    from continuum import server
+    from continuum.server.signing import aws_secrets
 
     if replay_samples and sampled not in (None, "replay"):
         raise InvalidRequest(f"--replay-samples contradicts --sampled {sampled}")
@@ -153,7 +153,7 @@ def _read_keys(file: Path | None) -> list[str]:
     if file is None:
         return keys
     try:
-        lines = [line.strip() for line in file.read_text().splitlines()]
+        lines = [line.strip() for line in file.read_text("utf-8-sig").splitlines()]
     except (OSError, UnicodeDecodeError) as error:
         raise InvalidRequest(f"cannot read the keys in {str(file)!r}: {error}") from None
     if not (listed := [line for line in lines if line and not line.startswith("#")]):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextvars
-import os
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Self, TypeVar
 
 from continuum.calls import Delta, Reply
-from continuum.concurrency import Cancellation
+from continuum.concurrency import Cancellation, at_fork
 from continuum.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -24,7 +23,7 @@ def _threads(pool: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS, f"continuum-{pool}")
 
 
-os.register_at_fork(after_in_child=_threads.cache_clear)
+at_fork(after_in_child=_threads.cache_clear)
 
 
 def _submit(function: Callable[[], T], pool: str = "async") -> Future[T]:

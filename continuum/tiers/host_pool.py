@@ -29,6 +29,12 @@ def read_ahead(pool: Pool, is_state: bool, handles: Sequence[int]) -> list[bytes
     return [pool.read(is_state, handles[0])]
 
 
+def _address_space(size_bytes: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size_bytes)
+    return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+
+
 class HostPool:
     """Address space for the whole budget, of which only the blocks in use take memory."""
 
@@ -40,10 +46,9 @@ class HostPool:
         )
         self.block_bytes = (page_bytes, state_bytes)
         self.counts = tuple(max_bytes // size if size else 0 for size in self.block_bytes)
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
         try:
             self.regions = tuple(
-                mmap.mmap(-1, max(1, count * stride), flags)
+                _address_space(max(1, count * stride))
                 for count, stride in zip(self.counts, self.block_bytes, strict=True)
             )
         except (OSError, OverflowError) as error:
@@ -76,8 +81,9 @@ class HostPool:
         self.regions[is_state][self._span(is_state, handle)] = data
 
     def discard(self, is_state: bool, handle: int) -> None:
-        stride = self.block_bytes[is_state]
-        self.regions[is_state].madvise(mmap.MADV_DONTNEED, handle * stride, stride)
+        if sys.platform != "win32":
+            stride = self.block_bytes[is_state]
+            self.regions[is_state].madvise(mmap.MADV_DONTNEED, handle * stride, stride)
 
     def synchronize(self) -> None:
         """The host has no queue of work to wait for."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import sys
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -40,10 +41,10 @@ class CpuKernels:
     def _allocate(self, size_bytes: int) -> NDArray[np.uint8]:
         """Weights lie end to end in large pages, since every token streams through all of them."""
         if len(self._arena) < size_bytes:
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            region = mmap.mmap(-1, max(size_bytes, _ARENA_BYTES), flags)
-            with suppress(AttributeError, OSError):
-                region.madvise(mmap.MADV_HUGEPAGE)
+            region = mmap.mmap(-1, max(size_bytes, _ARENA_BYTES), access=mmap.ACCESS_COPY)
+            if sys.platform == "linux":
+                with suppress(OSError):
+                    region.madvise(mmap.MADV_HUGEPAGE)
             self._arena = np.frombuffer(region, np.uint8)
         taken, self._arena = self._arena[:size_bytes], self._arena[size_bytes:]
         return taken

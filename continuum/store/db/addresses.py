@@ -13,6 +13,7 @@ from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
 from continuum.errors import StoreError
+from continuum.extras import require
 
 Location = str | os.PathLike[str]
 DEFAULT_SCHEMA = "continuum"
@@ -62,12 +63,9 @@ def locate(store: Location, blobs: Location | None = None) -> Path | Server | No
 
 
 def _server(rest: str, blobs: Location | None) -> Server:
-    try:
-        from psycopg import ProgrammingError
-        from psycopg.conninfo import conninfo_to_dict
-    except ImportError:
-        hint = "pip install 'continuum-runtime[postgres]'"
-        raise StoreError(f"a store in PostgreSQL needs psycopg: {hint}") from None
+    require("a store in PostgreSQL", "postgres", "psycopg", kind=StoreError)
+    from psycopg import ProgrammingError
+    from psycopg.conninfo import conninfo_to_dict
 
     # Else a part of the password would be read as the host or database, and shown in errors.
     if not re.fullmatch(r"([^@/?]*@)?[^@]*", rest):

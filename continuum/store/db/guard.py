@@ -7,13 +7,13 @@ last, and delete the log. So the same bytes are also locked by open file, where 
 
 from __future__ import annotations
 
-import fcntl
 import os
 import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
+from importlib.util import find_spec
 from io import FileIO
 from pathlib import Path
 from weakref import WeakSet, WeakValueDictionary, finalize
@@ -22,6 +22,9 @@ from continuum.concurrency import ForkSafe
 
 _READERS_OF_FILE, _USERS_OF_INDEX = (0x40000002, 510), (128, 1)
 """The first byte and the length of the locks that every connection holds."""
+
+_IS_POSIX = hasattr(os, "pread") and find_spec("fcntl") is not None
+"""Windows needs no guard: its locks belong to the open file, which no one can delete or replace."""
 
 _guards: WeakValueDictionary[tuple[int, int], Guard] = WeakValueDictionary()
 _joining = ForkSafe(lock_rank=4)
@@ -42,6 +45,13 @@ def identity(path: Path | str) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
+def _head(file: FileIO, size_bytes: int) -> bytes:
+    """Without a seek: a forked child shares the file's position."""
+    if sys.platform == "win32":
+        raise NotImplementedError
+    return os.pread(file.fileno(), size_bytes, 0)
+
+
 class Guard:
     """One for each file: closing a second one's descriptors would drop SQLite's locks."""
 
@@ -53,14 +63,16 @@ class Guard:
         self._index = FileIO(f"{path}-shm", "r+" if os.access(f"{path}-shm", os.W_OK) else "r")
         self._index_bytes = 0
         self._last_seen = self._look()
-        self._lock(fcntl.F_RDLCK)
+        self._lock(holds=True)
         self.restore_index()
         for file in (self._file, self._index):  # a program need not close its session
             finalize(self, file.close).atexit = False
 
     @classmethod
-    def join(cls, path: Path, user: object) -> Guard:
+    def join(cls, path: Path, user: object) -> Guard | None:
         """After the user has connected to the file, which is in WAL mode, and read from it."""
+        if not _IS_POSIX:
+            return None
         with _joining.lock:
             status = path.stat()
             if (guard := _guards.get(key := (status.st_dev, status.st_ino))) is None:
@@ -73,15 +85,18 @@ class Guard:
             self._users.discard(user)
             is_last = not self._users and not self._file.closed
             if is_last and not self._is_overwritten():  # SQLite may now fold the log into the file
-                self._lock(fcntl.F_UNLCK)
+                self._lock(holds=False)
             disconnect()
             if is_last:
                 _guards.pop(self.identity or (0, 0), None)
                 self._file.close()
                 self._index.close()
 
-    def _lock(self, kind: int) -> None:
+    def _lock(self, holds: bool) -> None:
         if sys.platform == "linux":
+            import fcntl
+
+            kind = fcntl.F_RDLCK if holds else fcntl.F_UNLCK
             for file, span in ((self._index, _USERS_OF_INDEX), (self._file, _READERS_OF_FILE)):
                 with suppress(OSError):  # not every file system has such locks
                     request = struct.pack("hhqqi4x", kind, os.SEEK_SET, *span, 0)
@@ -122,11 +137,11 @@ class Guard:
 
     def _look(self) -> tuple[bytes, object]:
         before, descriptor = self._checkpoints(), self._file.fileno()
-        content = os.fstat(descriptor).st_size, os.pread(descriptor, 100, 0)
+        content = os.fstat(descriptor).st_size, _head(self._file, 100)
         return before if before == self._checkpoints() else b"", content
 
     def _checkpoints(self) -> bytes:
         """The log's salt and how much of it is in the file; empty while that is changing."""
-        header = os.pread(self._index.fileno(), 136, 0)
+        header = _head(self._index, 136)
         salt, done, begun = header[32:40], header[96:100], header[128:132]
         return salt + done if done == begun else b""

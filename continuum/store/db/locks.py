@@ -5,18 +5,43 @@ They belong to an open file and not to the process, so no other use of the file 
 
 from __future__ import annotations
 
-import fcntl
 import math
 import os
+import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from io import FileIO
 from pathlib import Path
 from typing import Protocol, Self
 from weakref import WeakSet
 
+from continuum.concurrency import at_fork
+
 _MAX_PAUSE_SECONDS = 0.01
 _open_files: WeakSet[FileIO] = WeakSet()
+_REMOVES_OPEN_FILES = sys.platform != "win32"
+
+if sys.platform == "win32":
+    import portalocker
+
+    def _lock(file: FileIO, shared: bool) -> None:
+        mode = portalocker.LOCK_SH if shared else portalocker.LOCK_EX
+        try:
+            portalocker.lock(file, mode | portalocker.LOCK_NB)
+        except portalocker.LockException:
+            raise BlockingIOError from None
+
+elif find_spec("fcntl"):
+    import fcntl
+
+    def _lock(file: FileIO, shared: bool) -> None:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+else:
+
+    def _lock(file: FileIO, shared: bool) -> None:
+        """A system with neither, such as WebAssembly, has no other processes."""
 
 
 class Lock(Protocol):
@@ -43,13 +68,12 @@ class FileLock:
         self._file: FileIO | None = None
 
     def try_acquire(self) -> bool:
-        mode = fcntl.LOCK_SH if self._shared else fcntl.LOCK_EX
         while True:
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
-            file = FileIO(self._path, "a", opener=lambda path, flags: os.open(path, flags, 0o600))
+            file = self._open()
             try:
                 _open_files.add(file)
-                fcntl.flock(file, mode | fcntl.LOCK_NB)
+                _lock(file, self._shared)
                 if self._is_in_place(file):  # else the last holder removed it: lock the next one
                     self._file = file
                     return True
@@ -58,6 +82,16 @@ class FileLock:
             finally:
                 if self._file is not file:
                     file.close()
+
+    def _open(self) -> FileIO:
+        def opener(path: str, flags: int) -> int:
+            for _ in range(0 if _REMOVES_OPEN_FILES else 100):
+                with suppress(PermissionError):  # Windows says so while it is being removed
+                    return os.open(path, flags, 0o600)
+                time.sleep(_MAX_PAUSE_SECONDS)
+            return os.open(path, flags, 0o600)
+
+        return FileIO(self._path, "a+", opener=opener)  # Windows locks no file that only appends
 
     def _is_in_place(self, file: FileIO) -> bool:
         with suppress(OSError):
@@ -75,7 +109,10 @@ class FileLock:
         """May be repeated, also after it was interrupted."""
         if (file := self._file) and not file.closed:
             try:
-                if not self._shared and self._is_in_place(file):
+                is_ours = not self._shared and self._is_in_place(file)
+                if not _REMOVES_OPEN_FILES:  # which also spares the file of whoever comes next
+                    file.close()
+                if is_ours:
                     with suppress(OSError):
                         self._path.unlink()
             finally:
@@ -97,4 +134,4 @@ def _disown() -> None:
         file.close()
 
 
-os.register_at_fork(after_in_child=_disown)
+at_fork(after_in_child=_disown)

@@ -72,6 +72,8 @@ class _Driver(psycopg.Connection[Any]):
 
     def has_spoken_unasked(self) -> bool:
         """All that the server says to an idle client of ours is that it is closing the line."""
+        if sys.platform == "win32":
+            return bool(select.select([self.fileno()], [], [], 0)[0])
         line = select.poll()
         line.register(self.fileno(), select.POLLIN)
         return bool(line.poll(0))

@@ -91,7 +91,8 @@ class FolderBlobs:
     def read(self, name: str, offset_bytes: int, size_bytes: int) -> bytes:
         try:
             with self.path(name).open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), size_bytes, offset_bytes)
+                file.seek(offset_bytes)
+                return file.read(size_bytes)
         except OSError:
             return b""
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from continuum.concurrency import ForkSafe
 from continuum.errors import StoreError
+from continuum.extras import require
 
 try:
     import boto3
@@ -17,7 +18,8 @@ try:
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 except ImportError:
-    raise StoreError("a bucket needs boto3: pip install 'continuum-runtime[s3]'") from None
+    require("a bucket", "s3", "boto3", "botocore", kind=StoreError)
+    raise
 
 _PART_BYTES = 8 << 20
 _DELETES_AT_ONCE = 1000

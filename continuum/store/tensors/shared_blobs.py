@@ -56,7 +56,8 @@ class SharedFolder:
     def read(self, name: str, offset_bytes: int, size_bytes: int) -> bytes:
         try:
             with self._files.path(name).open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), size_bytes, offset_bytes)
+                file.seek(offset_bytes)
+                return file.read(size_bytes)
         except FileNotFoundError:
             self.probe()
             return b""
