@@ -35,8 +35,10 @@ class Route:
         self.provider = upstream_name(path, request.headers)
         self.path = re.sub(r"^\w+://[^/]*", "", self.upstream.url(path)) if self.upstream else path
         self.api = registry.find(self.path)
-        self.is_stored = request.method == "POST" and "content-encoding" not in request.headers
         self.errors = self.api or provider_of(self.provider).errors
+        if self.api and not self.api.translates and not self.upstream:
+            self.api = None
+        self.is_stored = request.method == "POST" and "content-encoding" not in request.headers
 
     @property
     def label(self) -> str:

@@ -171,6 +171,11 @@ class Api(ABC):
         """The OpenAI-style messages and options of a log's entry, if it is one of this API's."""
         return None
 
+    @property
+    def translates(self) -> bool:
+        """Whether the session's own models can be asked through it."""
+        return type(self).translate is not Api.translate
+
     def translate(self, body: Json) -> Translation:
         raise Refusal(400, f"a served model cannot be asked at {self.route}", "model")
 
