@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
+from continuum.ambient import handled
 from continuum.calls import Reply, Request, usage_of
 from continuum.errors import BackendError, ContinuumError, InvalidRequest, describe
 from continuum.keys import digest
@@ -29,7 +30,7 @@ class FunctionBackend(Backend):
     def submit(self, request: Request, context: Context) -> Events:
         prompt_words = _count_words(request)
         try:
-            result = self._fn(request)
+            result = handled(self._fn, request)
         except ContinuumError:
             raise
         except Exception as error:

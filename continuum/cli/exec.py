@@ -17,7 +17,7 @@ import typer
 
 from continuum import ambient
 from continuum.cli.console import DEFAULT_STORE, StoreOption, err, say
-from continuum.errors import InvalidRequest
+from continuum.errors import InvalidRequest, warn
 from continuum.extras import require
 from continuum.integrations.hook import draws, runs
 from continuum.integrations.hook.sessions import HookSession, absolute
@@ -54,7 +54,10 @@ def exec_(
     options: dict[str, Any] = {"store": absolute(store), "sampled": sampled, "cache": cache}
     options |= {"namespace": namespace, "ttl": ttl, "id": "exec"}
     options["ignore"] = ignore and [name.strip() for names in ignore for name in names.split(",")]
-    options["readonly"] = cache == "only" and Path(options["store"]).is_file()
+    options["readonly"] = cache == "only"
+    if cache == "only" and ":/" not in store and not Path(options["store"]).exists():
+        warn(f"there is no store at {store}, so every model call will raise CacheMiss")
+        options["store"] = ":memory:"
     with ExitStack() as stack:
         session = stack.enter_context(HookSession.prepare(**options))
         temporary = tempfile.TemporaryDirectory(prefix="continuum-", ignore_cleanup_errors=True)

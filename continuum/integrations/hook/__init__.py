@@ -26,7 +26,7 @@ def enable(store: str | os.PathLike[str] = "continuum.db", **options: Any) -> Se
     from continuum.integrations.hook.sessions import HookSession
 
     if patches.outer and patches.outer.is_replay:
-        options["cache"] = "only"
+        options |= {"cache": "only", "readonly": True}
     session = HookSession.prepare(store, **options)
     disable()
     session.begin()
@@ -38,7 +38,8 @@ def enable(store: str | os.PathLike[str] = "continuum.db", **options: Any) -> Se
 def attach(session: Session) -> None:
     """Like `enable`, for a session that stays its caller's to close."""
     disable()
-    patches.set_inner(Hook(session))
+    is_replay = patches.outer and patches.outer.is_replay
+    patches.set_inner(Hook(session.using(cache="only") if is_replay else session))
 
 
 def disable() -> None:

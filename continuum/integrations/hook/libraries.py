@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from continuum.ambient import announce
-from continuum.integrations.hook.traffic import Head, Hook
+from continuum.integrations.hook.traffic import Body, Head, Hook
 
 if TYPE_CHECKING:
     from continuum.wire.api import Api
@@ -20,12 +20,12 @@ _OWN_APPS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
 """They call the program's own server, whose model calls are hooked in their turn."""
 
 
-def _api_of(hook: Hook, head: Head, body: Callable[[], bytes | None]) -> Api | None:
+def _api_of(hook: Hook, head: Head, body: Body) -> Api | None:
     """With the hook's session ready. None for a request that is to be sent as it is."""
     with _survived(hook):
         if (api := hook.api_of(head, body)) and hook.session:
             return api
-    hook.guard(head)
+    hook.guard(head, body)
     return None
 
 
@@ -124,22 +124,25 @@ def _botocore(hook: Hook, send: Method, endpoint: Any, request: Any) -> Any:
 
 def _requests(hook: Hook, send: Method, adapter: Any, request: Any, *more: Any, **rest: Any) -> Any:
     head = Head(request.method, request.url, _texts(request.headers))
-    if (api := _api_of(hook, head, lambda: _in_memory(request.body))) is None:
+    content = _in_memory(request.body)
+    if content is None:
+        _not_reused(hook, "a streamed body", head, lambda: None)
+    if content is None or (api := _api_of(hook, head, lambda: content)) is None:
         return send(adapter, request, *more, **rest)
     from continuum.wrap.responding import ModelCall, respond
     from continuum.wrap.urllib3_channels import RequestsChannel
 
-    call = ModelCall(api, head.url, head.headers, _in_memory(request.body) or b"")
+    call = ModelCall(api, head.url, head.headers, content)
     channel = RequestsChannel(request, lambda one: send(adapter, one, *more, **rest), adapter)
     return respond(hook.session, call, channel)
 
 
-def _not_reused(hook: Hook, library: str, head: Head, body: Callable[[], bytes | None]) -> None:
+def _not_reused(hook: Hook, library: str, head: Head, body: Body) -> None:
     """For a library whose responses cannot be made from outside."""
     api = None
     with _survived(hook):
         api = hook.api_of(head, body)
-    hook.guard(head)
+    hook.guard(head, body)
     if api:
         from continuum.wrap.errors import warn_once
 

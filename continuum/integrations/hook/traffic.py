@@ -34,6 +34,8 @@ _VARIABLES = (
 _OLLAMA_PORT = 11434
 
 Origin = tuple[str, int]
+Body = Callable[[], bytes | None]
+"""Gives a request's body, if that is in memory anyway."""
 
 
 class Head(NamedTuple):
@@ -81,14 +83,28 @@ class Hook:
                     self._session = self._session()
         return self._session
 
-    def api_of(self, head: Head, body: Callable[[], bytes | None]) -> Api | None:
-        """None for what is to be left alone. `body` gives it only if it is in memory anyway."""
-        if head.method != "POST" or is_handled.get() or _origin(head.url) == self._proxy:
+    def api_of(self, head: Head, body: Body) -> Api | None:
+        """None for what is to be left alone."""
+        is_taken = is_handled.get() or _origin(head.url) == self._proxy
+        return None if is_taken else self._find(head, body)
+
+    def guard(self, head: Head, body: Body) -> None:
+        """For a request that is about to be sent as it is. Raises if a replay would spend."""
+        if not self.is_replay and (callable(self._session) or not self._session.replays()):
+            return
+        if _origin(head.url) != self._proxy and (
+            self._is_providers(head) or self._find(head, body)
+        ):
+            from continuum.wrap.errors import not_replayable
+
+            raise not_replayable(f"{head.method} {head.path}")
+
+    def _find(self, head: Head, body: Body) -> Api | None:
+        if head.method != "POST":
             return None
         from continuum.wire import registry
 
-        api = registry.find(head.path)
-        if api is None:
+        if (api := registry.find(head.path)) is None:
             return None
         # Many services have a /messages or a /responses. Theirs name no model.
         is_telling = "{" in api.route or api.route == "/chat/completions"
@@ -96,15 +112,6 @@ class Hook:
             return None
         self._providers.add(_origin(head.url))
         return api
-
-    def guard(self, head: Head) -> None:
-        """For a request that is about to be sent as it is. Raises if a replay would spend."""
-        if not self.is_replay and (callable(self._session) or not self._session.replays()):
-            return
-        if _origin(head.url) != self._proxy and (is_handled.get() or self._is_providers(head)):
-            from continuum.wrap.errors import not_replayable
-
-            raise not_replayable(f"{head.method} {head.path}")
 
     def _is_providers(self, head: Head) -> bool:
         host, port = origin = _origin(head.url)
