@@ -57,7 +57,6 @@ def exec_(
     options["readonly"] = cache == "only"
     if cache == "only" and ":/" not in store and not Path(options["store"]).exists():
         warn(f"there is no store at {store}, so every model call will raise CacheMiss")
-        options["store"] = ":memory:"
     with ExitStack() as stack:
         session = stack.enter_context(HookSession.prepare(**options))
         temporary = tempfile.TemporaryDirectory(prefix="continuum-", ignore_cleanup_errors=True)

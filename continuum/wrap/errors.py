@@ -19,6 +19,9 @@ def for_sdks(error: ContinuumError) -> ContinuumError:
     kind: type = type(error)
     own = _also(kind, loaded)(*error.args)
     vars(own).update(vars(error))
+    if isinstance(error, CacheMiss) and not vars(error).get("_is_announced"):
+        vars(own)["_is_announced"] = True  # it may pass through more than one transport
+        announce("not stored")
     return own
 
 
@@ -38,7 +41,6 @@ def _also(kind: type[ContinuumError], bases: tuple[type, ...]) -> type[Continuum
 
 def not_replayable(what: str, why: str = "calls of this kind are not stored") -> ContinuumError:
     """`what` must not have a URL's query, which may hold a key."""
-    announce("not stored")
     return for_sdks(CacheMiss(f"{what} cannot be replayed: {why}"))
 
 

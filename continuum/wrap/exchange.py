@@ -11,7 +11,7 @@ import orjson
 from continuum.ambient import announce
 from continuum.calls import Reply, ReuseStepRecord
 from continuum.concurrency import Cancellation
-from continuum.errors import BackendError, CacheMiss, ContinuumError
+from continuum.errors import BackendError, ContinuumError
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.lookup import Hit, Miss
 from continuum.protocols import Finished
@@ -155,6 +155,4 @@ def sdk_errors() -> Iterator[None]:
     except NotAReply:
         announce("no finished reply")
     except ContinuumError as error:
-        if isinstance(error, CacheMiss):
-            announce("not stored")
         raise for_sdks(error) from error.__cause__

@@ -17,13 +17,13 @@ from continuum.wrap.responding import OUTDATED, AsyncBody, Body, Headers
 class _Upstream:
     def __init__(self, response: Any) -> None:
         self.status_code, self.headers = response.status_code, response.headers
-        self._raw = response.raw
+        self._response, self._raw = response, response.raw
 
     def iter_bytes(self) -> Iterator[bytes]:
         return filter(None, self._raw.stream(decode_content=True))
 
     def read(self) -> bytes:
-        return b"".join(self.iter_bytes())
+        return bytes(self._response.content)  # botocore may have read it already
 
     def close(self) -> None:
         self._raw.close()

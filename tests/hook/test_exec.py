@@ -95,7 +95,8 @@ def test_a_replay_raises_and_no_option_of_the_programs_makes_it_spend(provider):
     assert done.stdout == "reply 1\n" and "CacheMiss" in done.stderr and len(provider.seen) == 1
     assert done.stderr.endswith("2 calls, 1 hit, 50 tokens saved; commonest miss: not stored (1)\n")
     done = run("--cache", "only", "--store", "absent.db", *program("ask()"), code=1)
-    assert "no store at absent.db" in done.stderr and "CacheMiss: no stored reply" in done.stderr
+    assert "no store at absent.db" in done.stderr and "CacheMiss" in done.stderr
+    assert "continuum: 1 call, 0 hits" in done.stderr
 
 
 def test_streams_arguments_the_exit_code_and_a_sitecustomize_pass_through(monkeypatch):
@@ -136,7 +137,8 @@ def test_a_python_without_continuum_borrows_it_and_its_program_gains_no_import(m
 
 
 def test_a_python_that_cannot_be_hooked_says_so_and_is_kept_from_a_replay(provider, monkeypatch):
-    Path("old/continuum").mkdir(parents=True), Path("old/continuum/__init__.py").touch()
+    for package in (Path("old/continuum"), Path("old/continuum/integrations")):
+        package.mkdir(parents=True), (package / "__init__.py").touch()
     paths = f"PYTHONPATH={ROOT}/continuum/integrations/hook/startup{os.pathsep}old"
     command = "env", paths, *program("print(ask())")[1:]
     done = run(*command)
