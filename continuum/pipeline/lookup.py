@@ -18,7 +18,7 @@ from continuum.pipeline.streams import Steps, in_thread
 from continuum.protocols import Finished
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Hit:
     reply: Reply
 

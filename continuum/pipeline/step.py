@@ -54,7 +54,7 @@ class Step:
         self.claim = Claim()
         self._numbered: tuple[bytes, int] | None = None
         """The draw's number, until it is used, with the request that it was taken for."""
-        self._has_ended = False
+        self._has_ended, self._missed_at = False, 0.0
         self._outcome: Outcome | None = None
         self._lookups: dict[Tier, TierLookup] = {}
 
@@ -78,7 +78,7 @@ class Step:
             return reply
         if is_replay:
             raise cache_miss(call, identity, self._lookups.values(), self._memo)
-        runtime.active[self] = self._cancellation
+        runtime.active[self], self._missed_at = self._cancellation, self._began
         if self._reads and call.waits and self._memo is not None:
             runtime.in_flight.take(self.claim, self._key, self._wait)
         runtime.catch_up()
@@ -211,8 +211,9 @@ class Step:
             self._report(time.perf_counter() - self._began, None, error)
 
     def _succeed(self, reply: Reply) -> Reply:
-        self._numbered = None
-        self.end()
+        self._numbered, self._has_ended = None, True
+        if self._missed_at:
+            self.end()
         if self._call.path is None:
             self._runtime.metrics.count_run()
         self._report(reply.step.seconds, reply.step, None)

@@ -327,7 +327,7 @@ class Store:
         try:
             self.database.erase_deleted()
         finally:
-            self.invalidations.announce(always=True)  # the file may be a new one
+            time.sleep(self.invalidations.announce(always=True))  # the file may be a new one
         return num_replies
 
     def overwrite_with(self, source: Store) -> None:
@@ -340,7 +340,7 @@ class Store:
             connection.execute(insert(schema.invalidations), invalidation)
         with source.writer.driver() as new, self.writer.driver() as old:
             new.backup(old)
-            self.invalidations.announce(always=True)
+            time.sleep(self.invalidations.announce(always=True))
 
     def close(self) -> None:
         try:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from continuum import Reason, Session
+from continuum import Reason, Reply, Session
 from continuum.keys import pack_tokens
 from continuum.pipeline import archives
 from continuum.store.rows.chunks import Tree
@@ -159,3 +159,13 @@ def test_an_export_and_its_import_share_pieces_too(db, new_store, tmp_path):
     with Session.open(new, cache="only", readonly=True) as session:
         assert converse(session, 60)[0] == first and list(session.memo_table().entries()) == entries
     assert contents(new) == before
+
+
+def test_a_providers_own_response_does_not_store_the_text_again(db):
+    text = words(0, 5000) + ' "quoted", "reasoning": \0'
+    echo = Echo(lambda _: Reply(text, raw={"choices": [text, {"content": text}, text[1:]]}))
+    with Session.open(db, backends=echo.backends) as session:
+        first = session.chat(user("Hi"), model=ECHO)
+    with Session.open(db, cache="only") as session:
+        assert session.chat(user("Hi"), model=ECHO) == first
+    assert sql(db, "SELECT length(reply) FROM replies")[0][0] < 11_000

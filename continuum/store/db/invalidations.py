@@ -1,9 +1,9 @@
 """Tells every process that has the store open what to drop from its memory.
 
 Invalidations are rows, and asking for new ones would cost a memo hit a third of its time or more.
-On one machine their writer also changes the length of an empty file, and readers ask when that
-changes; they ask now and then anyway, in case a writer died in between. Across hosts an answer
-holds for a short lease, and the writer waits that long before it returns.
+So an answer holds for a short lease, and their writer waits that long before it returns. On one
+machine it also changes the length of an empty file, and readers ask only when that has changed, or
+now and then, in case a writer died in between.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class Invalidations(ForkSafe):
         self._database, self._stamp, self._on_poll = database, database.stamp, on_poll
         self._listeners: list[Callable[[Scope], object]] = []
         self._seen_stamp: object = None
-        self._next_poll = 0.0
+        self._next_poll = self._lease_end = 0.0
         self.last_heard, self._last_checksum = 0, b""
         self._num_replacements = database.num_replacements
         self._has_posted = False
@@ -99,7 +99,7 @@ class Invalidations(ForkSafe):
         """After a commit, and before the next begins. Returns the seconds until all will know."""
         has_posted, self._has_posted = self._has_posted or always, False
         if has_posted:
-            self._next_poll = 0.0
+            self._next_poll = self._lease_end = 0.0
             self._stamp.change()
         return self._stamp.lease_seconds * has_posted
 
@@ -111,14 +111,16 @@ class Invalidations(ForkSafe):
 
     def deliver(self) -> None:
         """Passes new invalidations on to the listeners."""
-        stamp, database = self._stamp.read(), self._database
-        if stamp == self._seen_stamp and time.monotonic() < self._next_poll:
+        if time.monotonic() < self._lease_end:
             return
         with self.lock:
-            # The thread that held the lock may have asked for both.
-            if stamp == self._seen_stamp and time.monotonic() < self._next_poll:
+            now, database = time.monotonic(), self._database
+            if now < self._lease_end:  # the thread that held the lock has asked for both
                 return
-            now = time.monotonic()
+            stamp, lease_seconds = self._stamp.read(), self._stamp.lease_seconds
+            if stamp == self._seen_stamp and now < self._next_poll:
+                self._lease_end = now + lease_seconds
+                return
             self._on_poll()
             try:
                 if (num_replacements := database.num_replacements) != self._num_replacements:
@@ -129,7 +131,8 @@ class Invalidations(ForkSafe):
                 self.is_behind = isinstance(error, Unreachable)
                 return
             self._seen_stamp, self.is_behind = stamp, False
-            self._next_poll = now + (POLL_SECONDS if stamp else self._stamp.lease_seconds)
+            self._lease_end = now + lease_seconds
+            self._next_poll = now + (POLL_SECONDS if stamp or not lease_seconds else 0)
 
     def _start_over(self) -> None:
         self._skip_to_newest()

@@ -22,6 +22,7 @@ from continuum.store.db.locks import Lock, NoLock
 from continuum.store.rows import budget
 from continuum.store.tensors.blobs import Blobs, FolderBlobs, MemoryBlobs
 
+LEASE_SECONDS = 0.002
 READER_SECONDS = 2.0
 """For how long a forgetting waits for a reader to let go of the log."""
 
@@ -41,7 +42,9 @@ class LocalDatabase:
         self.path, self.name, self.readonly = path, str(path or "memory"), readonly
         self._folder = FolderBlobs.beside(path) if path and not blobs else None
         self.blobs = blobs or self._folder or MemoryBlobs()
-        self.stamp = Stamp(self._folder.folder / "notices.stamp" if self._folder else None)
+        self.stamp = (
+            Stamp(self._folder.folder / "notices.stamp", LEASE_SECONDS) if self._folder else Stamp()
+        )
         self.num_outages = self.num_replacements = 0
         self._identity, self._unreported = identity(path) if path else None, ""
         if readonly:

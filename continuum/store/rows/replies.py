@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import Connection, LargeBinary, bindparam, delete, insert, select, union_all
@@ -14,7 +15,7 @@ from continuum.store import schema
 from continuum.store.db.connections import Writing
 from continuum.store.db.outage import Unreachable
 from continuum.store.db.statements import Statement
-from continuum.store.rows import budget, pieces
+from continuum.store.rows import budget, pieces, records
 from continuum.store.rows.chunks import Tree
 from continuum.store.rows.pieces import PieceReader
 from continuum.store.schema import questions, replies, sealed, tombstones
@@ -22,6 +23,7 @@ from continuum.store.store import Store
 from continuum.stored import StoredReply
 
 _REPLY = tuple(c.name for c in replies.c if c.info["sealed"] or c.name == "checksum")
+_FIELDS_OF = itemgetter(*StoredReply._fields)
 _TOMBSTONE = ("key", "reason", "checksum")
 _wanted = select(bindparam("key", type_=LargeBinary).label("key")).subquery()
 _LOOK_UP = Statement(
@@ -40,7 +42,8 @@ _DROP_QUESTION = delete(questions).where(
 
 
 def _entry(row: Mapping[Any, Any]) -> StoredReply:
-    return StoredReply(*(row[name] for name in StoredReply._fields))
+    values = {**row, "reply": records.unfold(row["reply"])}
+    return StoredReply._make(_FIELDS_OF(values))
 
 
 class ReplyRows:
@@ -123,6 +126,7 @@ class ReplyRows:
 
 
 def _row(entry: StoredReply, trees: Mapping[str, Tree], connection: Connection) -> dict[str, Any]:
-    row = {**entry._asdict(), "size_bytes": entry.size_bytes}
+    folded = entry._replace(reply=records.fold(entry.reply))
+    row = {**folded._asdict(), "size_bytes": folded.size_bytes}
     new_bytes = pieces.share(connection, row, trees) + row["size_bytes"]
     return row | budget.standing(connection, replies, entry.saves_tokens, new_bytes)
