@@ -73,7 +73,7 @@ def exec_(
             line += "; no Python process was hooked (for other programs, use --proxy)"
         with suppress(OSError):
             say(f"continuum: {line}", console=err)
-    if code < 0 and signal.Signals(-code).name in _WITHOUT_CORE:
+    if -code in (getattr(signal, name, None) for name in _WITHOUT_CORE):
         with suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)

@@ -21,6 +21,7 @@ def for_sdks(error: ContinuumError) -> ContinuumError:
     vars(own).update(vars(error))
     if isinstance(error, CacheMiss) and not vars(error).get("_is_announced"):
         vars(own)["_is_announced"] = True  # it may pass through more than one transport
+        vars(own)["status_code"] = 400  # frameworks take an error with none for a 500, and retry
         announce("not stored")
     return own
 

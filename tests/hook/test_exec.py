@@ -6,6 +6,7 @@ import textwrap
 import venv
 from pathlib import Path
 
+import pexpect
 import pytest
 
 from tests.support.commands import continuum
@@ -123,6 +124,25 @@ def test_a_signal_reaches_the_command(number, code):
         process.stdout.read(1)
         process.send_signal(number)
         assert process.wait(60) == code and process.stderr.read().startswith(b"continuum: 0 calls")
+
+
+def test_ctrl_c_at_a_terminal_reaches_the_command_once():
+    counting = """
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        print("ready")
+        print("from", signal.sigwaitinfo([signal.SIGINT]).si_pid)
+        signal.sigwait([signal.SIGTERM])
+        print("pending", len(signal.sigpending()))
+    """
+    command, *arguments = *EXEC, *program(counting)
+    with pexpect.spawn(command, arguments, timeout=100) as terminal:
+        terminal.expect("ready")
+        terminal.sendintr()
+        terminal.expect("from 0")
+        terminal.kill(signal.SIGTERM)
+        terminal.expect("pending 0")
+        terminal.expect("continuum: 0 calls")
 
 
 def test_a_python_without_continuum_borrows_it_and_its_program_gains_no_import(monkeypatch):

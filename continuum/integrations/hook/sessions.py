@@ -77,6 +77,7 @@ class HookSession(Session):
     def begin(self) -> None:
         """Joins the run that this process is part of, or begins one."""
         runtime = self._opening.runtime
+        runtime.sampled_calls.note(False)  # here, fresh samples are what the user asked for
         runtime.draws = draws = SharedDraws(os.environ.get(VARIABLE), runtime.sampled != "same")
         self._ending.callback(draws.close)
         atexit.register(draws.close)
