@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import orjson
 import typer
@@ -21,12 +21,18 @@ from continuum.cli.console import (
     progress,
     say,
 )
-from continuum.extras import require
-from continuum.reporting.logs import read_requests
+from continuum.prices import Prices
 from continuum.sizes import format_size, parse_size
 
+if TYPE_CHECKING:
+    from continuum.reporting.analysis import Analysis
+
 Log = Annotated[
-    str, typer.Argument(metavar="LOG", help="Chat-completions requests; - for standard input.")
+    str,
+    typer.Argument(
+        metavar="LOG",
+        help="Requests, a batch, cassette, trace, transcript or store; - for standard input.",
+    ),
 ]
 Model = Annotated[str, typer.Option("--model", "-m", help="backend:name, used for every request.")]
 
@@ -53,7 +59,11 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a log of requests and write the replies. One that fails does not stop the others."""
-    requests = read_requests(log)
+    from continuum.reporting.logs import Reading, read_requests
+
+    requests = read_requests(log, reading := Reading())
+    for note in reading.sentences():
+        say(note, "yellow", console=err)
 
     def answer(number: int) -> dict[str, Any]:
         messages, options = requests[number - 1]
@@ -137,28 +147,75 @@ def _print_run(
 
 def analyze(
     log: Log,
-    model: Model,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", "-m", help="Instead of each request's own. Counts are exact with hf:NAME."
+        ),
+    ] = None,
     memory: Annotated[
-        list[str] | None, typer.Option(help="A budget to try; may be repeated.")
+        list[str] | None, typer.Option(help="A budget to try, for an hf: model; may be repeated.")
     ] = None,
     as_json: JsonFlag = False,
+    prices: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--price",
+            help="For a million tokens: MODEL=INPUT,OUTPUT,CACHED,WRITE; may be repeated. "
+            "MODEL and the last two may be left out.",
+        ),
+    ] = None,
 ) -> None:
-    """Show what a log could reuse and what breaks its prefixes. Only the tokenizer is needed."""
-    requests, budgets = read_requests(log), [parse_size(size, "--memory") for size in memory or ()]
-    require("analyze", "local", "transformers", "torch")
+    """Show what a log could reuse, what breaks its prefixes, and what that costs."""
     from continuum.reporting import analysis
+    from continuum.reporting.logs import Reading, read_log
 
+    budgets, reading = [parse_size(size, "--memory") for size in memory or ()], Reading()
+    if budgets and not (model or "").startswith("hf:"):
+        raise InvalidRequest("--memory needs the size of a model's state; give --model hf:NAME")
     with progress() as bar:
-        task = bar.add_task("Tokenising", total=len(requests))
+        task = bar.add_task("Analysing", total=None)
         found = analysis.analyze(
-            requests, model, budgets or analysis.DEFAULT_BUDGETS, lambda: bar.advance(task)
+            read_log(log, reading),
+            model,
+            budgets or analysis.DEFAULT_BUDGETS,
+            lambda: bar.advance(task),
+            Prices(prices),
         )
+    found.notes = reading.sentences() + found.notes
     if as_json:
         print_json(found)
-        return
-    say(f"{found.requests:,} requests, {found.total_tokens:,} prompt tokens", "bold")
+    else:
+        _print_analysis(found, list(reading.formats))
+
+
+def _dollars(amount: float | None) -> str:
+    if amount is None:
+        return "unknown"
+    return f"{'-' * (amount < 0)}${abs(amount):,.{2 if abs(amount) >= 1 or not amount else 4}f}"
+
+
+def _print_analysis(found: Analysis, formats: list[str]) -> None:
+    tokens = f"{'about ' * found.estimated}{found.total_tokens:,} prompt tokens"
+    say(f"{found.requests:,} requests, {tokens}", "bold")
+    say(f"  read as             {', '.join(formats)}")
     say(f"  exact repeats       {found.exact_repeats:,}")
-    say(f"  ideal prefix reuse  {found.ideal_prefix_reuse:.1%}\n")
+    say(f"  ideal prefix reuse  {found.ideal_prefix_reuse:.1%}")
+    if found.input_cost is not None:
+        cached, uncached = _dollars(found.input_cost), _dollars(found.uncached_input_cost)
+        say(f"  cost of the input   {cached} with the provider's cache, {uncached} without")
+    if found.expiry_cost:
+        say(f"  lost to expiry      {_dollars(found.expiry_cost)}")
+    say("")
+    if len(found.by_model) > 1:
+        by_model = (
+            (
+                *(name or "(none)", f"{t.requests:,}", f"{t.total_tokens:,}"),
+                *(f"{t.ideal_prefix_tokens / t.total_tokens:.1%}", _dollars(t.input_cost)),
+            )
+            for name, t in found.by_model.items()
+        )
+        print_table("By model", ("model", ">requests", ">tokens", ">reuse", ">cost"), by_model)
     if found.by_memory:
         rows = (
             (format_size(r["bytes"]), f"{r['tokens_saved']:,}", f"{r['reuse']:.1%}")
@@ -168,6 +225,11 @@ def analyze(
     say("Prefix breakers" if found.breakers else "No prefix breakers were found.", "bold")
     for rank, breaker in enumerate(found.breakers, start=1):
         saving = f"{breaker.tokens_saved_if_mended:,} tokens in {breaker.requests:,} requests"
+        if breaker.cost_saved_if_mended is not None:
+            saving += f", and {_dollars(breaker.cost_saved_if_mended)}"
         say(f"{rank}. {breaker.kind}: {breaker.description}; mending it saves {saving}")
         say(f"   {breaker.example}", "dim")
         say(f"   To mend it, {breaker.advice}.")
+    estimates = ["Token counts are estimates, made with no tokenizer"] * found.estimated
+    if notes := estimates + found.notes:
+        say("\n" + "\n".join(f"{note}." for note in notes), "dim")

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import orjson
+
 from continuum.errors import InvalidRequest
+from continuum.keys import digest
 from continuum.metrics.differences import first_difference
-from continuum.reporting.prefixes import LoggedRequest, PrefixTree
+from continuum.reporting.billing import Charge, Meter
+from continuum.reporting.logs import Logged
+from continuum.reporting.scratch import DiskDict, Recent
+from continuum.reporting.spool import Spool
 
 MIN_TOKENS = 16
 """A smaller saving is not worth reporting."""
@@ -34,7 +41,8 @@ _IDENTIFIER = re.compile(
     r"\b[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\b|(?<![0-9A-Za-z])(?=[a-f]*\d)[0-9a-f]{8,}\b"
 )
 
-Mend = Callable[[LoggedRequest], LoggedRequest]
+Mend = Callable[[Logged], Logged]
+Tokenise = Callable[[Logged], "array[int]"]
 
 
 @dataclass(frozen=True)
@@ -46,37 +54,53 @@ class Breaker:
     requests: int
     """How many would reuse more."""
     example: str
+    cost_saved_if_mended: float | None = None
+    """In US dollars, under the provider's rules. None if none of its requests has a price."""
 
 
-def _with_texts(request: LoggedRequest, change: Callable[[Any, int, str], str]) -> LoggedRequest:
+class Costs:
+    """Of each request in turn: the tokens computed, and the dollars, or NaN."""
+
+    def __init__(self) -> None:
+        self.tokens, self.dollars = array("q"), array("d")
+
+    def add(self, charge: Charge) -> None:
+        self.tokens.append(charge.computed_tokens)
+        self.dollars.append(math.nan if charge.cost is None else charge.cost)
+
+    def total_dollars(self) -> float:
+        return math.fsum(cost for cost in self.dollars if not math.isnan(cost))
+
+
+def _with_texts(request: Logged, change: Callable[[Any, int, str], str]) -> Logged:
     messages = [
         {**message, "content": change(message["role"], index, message["content"])}
         if isinstance(message.get("content"), str)
         else message
-        for index, message in enumerate(request[0])
+        for index, message in enumerate(request.messages)
     ]
-    return messages, request[1]
+    return request._replace(messages=messages)
 
 
 def _freeze(pattern: re.Pattern[str]) -> Mend:
     """Where a text has been seen before but for what the pattern matches, that text is used."""
-    first_seen: dict[tuple[int, int], str] = {}
+    first_seen, recent = DiskDict(), Recent[tuple[int, str], str]()
 
-    def mend(request: LoggedRequest) -> LoggedRequest:
-        def change(role: str, index: int, text: str) -> str:
-            if role not in ("system", "developer") and index != 0:
-                return text
-            # Keyed by the text before each match, since what follows may differ for good reasons.
-            pieces, context, at = [], 0, 0
-            for found in pattern.finditer(text):
-                context = hash((context, text[at : found.start()]))
-                pieces += [
-                    text[at : found.start()],
-                    first_seen.setdefault((index, context), found[0]),
-                ]
-                at = found.end()
-            return "".join([*pieces, text[at:]])
+    def freeze(key: tuple[int, str]) -> tuple[str, int]:
+        # Keyed by the text before each match, since what follows may differ for good reasons.
+        (context, text), pieces, at = key, [], 0
+        for found in pattern.finditer(text):
+            context = hash((context, text[at : found.start()]))
+            pieces += [text[at : found.start()], first_seen.setdefault(context, found[0])]
+            at = found.end()
+        return "".join([*pieces, text[at:]]), 2 * len(text)
 
+    def change(role: str, index: int, text: str) -> str:
+        is_early = role in ("system", "developer") or index == 0
+        return recent.get((index, text), freeze) if is_early else text
+
+    def mend(request: Logged) -> Logged:
+        recent.end_request()
         return _with_texts(request, change)
 
     return mend
@@ -94,6 +118,8 @@ def _steady_system_lines() -> Mend:
         known = recent.setdefault(landmark, lines)
         if len(recent) > _NUM_REMEMBERED:
             recent.popitem(last=False)
+        if known == lines:
+            return text
         words, other = Counter(text.split()), Counter("\n".join(known).split())
         return "\n".join(known) if (words - other).total() <= words.total() // 10 else text
 
@@ -101,29 +127,30 @@ def _steady_system_lines() -> Mend:
 
 
 def _steady_tools() -> Mend:
-    first_seen: dict[tuple[str, ...], Any] = {}
+    first_seen = DiskDict()
 
-    def mend(request: LoggedRequest) -> LoggedRequest:
-        if not (tools := request[1].get("tools")):
+    def mend(request: Logged) -> Logged:
+        if not (tools := request.options.get("tools")):
             return request
-        same = tuple(sorted(json.dumps(tool, sort_keys=True) for tool in tools))
-        return request[0], {**request[1], "tools": first_seen.setdefault(same, tools)}
+        same = digest(*sorted(orjson.dumps(tool, option=orjson.OPT_SORT_KEYS) for tool in tools))
+        steady = first_seen.setdefault(same, tools)
+        return request._replace(options={**request.options, "tools": steady})
 
     return mend
 
 
-def _kept_history() -> Mend:
+def _kept_history(spool: Spool) -> Mend:
     """A request that goes on from an earlier one's last turn, with another past, gets that past."""
-    pasts: dict[int, list[Any]] = {}
+    pasts = DiskDict()
 
     def mark(messages: list[Any], end: int) -> int:
         return hash(json.dumps(messages[max(0, end - 2) : end], sort_keys=True))
 
-    def mend(request: LoggedRequest) -> LoggedRequest:
-        messages = request[0]
+    def mend(request: Logged) -> Logged:
+        messages = request.messages
         for end in range(len(messages) - 1, 1, -1):
-            past = pasts.get(mark(messages, end))
-            if past and messages[end]["role"] == "assistant":
+            if messages[end]["role"] == "assistant" and (keys := pasts.get(mark(messages, end))):
+                past = spool.unpack(keys)
                 start = next(
                     i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")
                 )
@@ -131,8 +158,8 @@ def _kept_history() -> Mend:
                 messages = [*messages[:start], *turns, *messages[end:]]
                 break
         if sum(message["role"] == "assistant" for message in messages[-2:]):
-            pasts[mark(messages, len(messages))] = messages
-        return messages, request[1]
+            pasts[mark(messages, len(messages))] = spool.pack(messages)
+        return request._replace(messages=messages)
 
     return mend
 
@@ -141,7 +168,7 @@ class _Suspect(NamedTuple):
     kind: str
     description: str
     advice: str
-    make_mend: Callable[[], Mend]
+    make_mend: Callable[[Spool], Mend]
 
 
 _MOVE_IT = "move it to the end of the last message, or leave it out"
@@ -150,16 +177,16 @@ _SUSPECTS = (
         "timestamp",
         "a changing date or time early in the prompt",
         _MOVE_IT,
-        lambda: _freeze(_TIMESTAMP),
+        lambda _: _freeze(_TIMESTAMP),
     ),
     _Suspect(
-        "identifier", "a changing id early in the prompt", _MOVE_IT, lambda: _freeze(_IDENTIFIER)
+        "identifier", "a changing id early in the prompt", _MOVE_IT, lambda _: _freeze(_IDENTIFIER)
     ),
     _Suspect(
         "reordered_tools",
         "the same tools, reordered",
         "sort the tools, and keep their keys in one order",
-        _steady_tools,
+        lambda _: _steady_tools(),
     ),
     _Suspect(
         "rewritten_history",
@@ -171,44 +198,66 @@ _SUSPECTS = (
         "system_prompt",
         "a system prompt that changes in a few words",
         _MOVE_IT,
-        _steady_system_lines,
+        lambda _: _steady_system_lines(),
     ),
 )
 
 
 def find_breakers(
-    log: Sequence[LoggedRequest],
-    sequences: Sequence[array[int]],
-    tokenise: Callable[[LoggedRequest], array[int]],
+    spool: Spool, costs: Costs, tokenise: Tokenise, make_meter: Callable[[], Meter]
 ) -> list[Breaker]:
-    """A saving is in tokens no longer computed, with the suspects before it mended too."""
-    log, sequences, breakers = list(log), list(sequences), []
-    costs = list(_costs(sequences))
+    """A saving is counted with the suspects before it mended too. The spool is left mended."""
+    breakers = []
     for suspect in _SUSPECTS:
-        mended = list(map(suspect.make_mend(), log))
-        changed = [
-            n for n, request in enumerate(mended) if json.dumps(request) != json.dumps(log[n])
-        ]
-        trial = list(sequences)
-        try:
-            for n in changed:
-                trial[n] = tokenise(mended[n])
-        except InvalidRequest:
-            continue  # the template refuses the mended conversation
-        new_costs = list(_costs(trial)) if changed else costs
-        gains = {n: gain for n in changed if (gain := costs[n] - new_costs[n]) >= MIN_TOKENS}
-        if gains and (saved := sum(costs) - sum(new_costs)) >= MIN_TOKENS:
-            worst = max(gains, key=gains.__getitem__)
-            theirs, ours = (
-                {"messages": messages, "options": options}
-                for messages, options in (log[worst], mended[worst])
-            )
-            example = f"request {worst + 1}: {first_difference(theirs, ours)}"
-            breakers.append(Breaker(*suspect[:3], saved, len(gains), example))
-            log, sequences, costs = mended, trial, new_costs
-    return sorted(breakers, key=lambda breaker: -breaker.tokens_saved_if_mended)
+        mend, changed, breaker = suspect.make_mend(spool), array("q"), None
+        for number, request in spool:
+            changed.append(number if _differ(request, mended := mend(request)) else 0)
+            if changed[-1]:
+                spool.change(number, mended)
+        if any(changed) and (new_costs := _recount(spool, tokenise, make_meter())):
+            breaker = _judge(suspect, spool, changed, costs, new_costs)
+            if breaker:
+                breakers.append(breaker)
+                costs = new_costs
+        spool.end_changes(keep=breaker is not None)
+    return sorted(
+        breakers, key=lambda b: (-(b.cost_saved_if_mended or 0), -b.tokens_saved_if_mended)
+    )
 
 
-def _costs(sequences: Sequence[array[int]]) -> Iterator[int]:
-    tree = PrefixTree()
-    return (len(tokens) - tree.add(tokens) for tokens in sequences)
+def _differ(request: Logged, other: Logged) -> bool:
+    """The order of a tool's keys counts."""
+    tools, others = (orjson.dumps(each.options.get("tools")) for each in (request, other))
+    return request.messages != other.messages or tools != others
+
+
+def _recount(spool: Spool, tokenise: Tokenise, meter: Meter) -> Costs | None:
+    costs = Costs()
+    try:
+        for _, request in spool.with_changes():
+            costs.add(meter.charge(request, tokenise(request)))
+    except InvalidRequest:
+        return None  # the template refuses the mended conversation
+    return costs
+
+
+def _judge(
+    suspect: _Suspect, spool: Spool, changed: array[int], old: Costs, new: Costs
+) -> Breaker | None:
+    """`changed` has the number of each request in turn, or 0 if it is as it was."""
+    num_gained, most, worst, is_priced = 0, 0, 0, False
+    for at, number in enumerate(changed):
+        if number and (gain := old.tokens[at] - new.tokens[at]) >= MIN_TOKENS:
+            num_gained += 1
+            is_priced |= not math.isnan(old.dollars[at])
+            if gain > most:
+                most, worst = gain, number
+    if not num_gained or (saved := sum(old.tokens) - sum(new.tokens)) < MIN_TOKENS:
+        return None
+    theirs, ours = (
+        {"messages": each.messages, "options": each.options}
+        for each in spool.before_and_after(worst)
+    )
+    example = f"request {worst}: {first_difference(theirs, ours)}"
+    dollars = round(old.total_dollars() - new.total_dollars(), 12) if is_priced else None
+    return Breaker(*suspect[:3], saved, num_gained, example, dollars)
