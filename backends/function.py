@@ -19,6 +19,9 @@ class FunctionBackend(Backend):
     A function has no tokenizer, so its tokens are words, unless its `Reply` gives a `usage`.
     """
 
+    has_listed_prices = False
+    """Whatever its model is called, it costs nothing unless a price is given."""
+
     def __init__(self, fn: Callable[[Request], str | Reply], version: str = "1") -> None:
         if not callable(fn):
             raise InvalidRequest(f"fn must be callable, not {fn!r:.80}")

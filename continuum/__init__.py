@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         Cancelled,
         ContinuumError,
         ContinuumWarning,
+        CostLimitReached,
         InvalidRequest,
         LifecycleError,
         NodeError,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from continuum.pipeline.lookup import Hit, Miss
     from continuum.pipeline.streams import AsyncStream, Stream
     from continuum.policy import ReusePolicy, ReusePolicyKind
+    from continuum.prices import Price
     from continuum.protocols import Backend
     from continuum.registry import BackendRegistry
     from continuum.session import Session
@@ -47,6 +49,7 @@ __all__ = [
     "Cancelled",
     "ContinuumError",
     "ContinuumWarning",
+    "CostLimitReached",
     "Delta",
     "EmbeddingProvider",
     "EntailmentVerifier",
@@ -64,6 +67,7 @@ __all__ = [
     "Node",
     "NodeError",
     "NodeEvent",
+    "Price",
     "Reason",
     "Rejected",
     "Reply",
@@ -89,7 +93,7 @@ _EXPORTS = {
     "context": "KVCacheIndex",
     "errors": (
         "BackendError CacheMiss Cancelled ContinuumError ContinuumWarning "
-        "InvalidRequest LifecycleError NodeError Rejected StoreError"
+        "CostLimitReached InvalidRequest LifecycleError NodeError Rejected StoreError"
     ),
     "graph": "Graph Node",
     "integrations.hook": "disable enable",
@@ -99,6 +103,7 @@ _EXPORTS = {
     "pipeline.lookup": "Hit Miss",
     "pipeline.streams": "AsyncStream Stream",
     "policy": "ReusePolicy ReusePolicyKind",
+    "prices": "Price",
     "protocols": "Backend",
     "registry": "BackendRegistry",
     "session": "Session",

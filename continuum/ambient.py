@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from continuum.calls import ReuseStepRecord
+    from continuum.spending import CostLimit
 
 T = TypeVar("T")
 
@@ -15,6 +16,8 @@ is_handled = ContextVar("continuum_is_handled", default=False)
 """Whether the request being sent has been through a session, so that the hook must leave it."""
 
 listeners: list[Callable[[ReuseStepRecord | str], object]] = []
+limits: list[CostLimit] = []
+"""Those that hold for every session."""
 
 
 def announce(call: ReuseStepRecord | str) -> None:

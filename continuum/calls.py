@@ -6,9 +6,13 @@ import copy
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import orjson
+
+from continuum.prices import Usage
+from continuum.spending import format_costs
 
 Message = dict[str, Any]
 
@@ -134,6 +138,16 @@ class ReuseStepRecord(_Explainable):
     semantic_similarity: float = 0.0
     semantic_source: str = ""
     """The id of the step whose reply the semantic tier served, or in shadow mode would have."""
+    usage: Usage | None = None
+    """What its reply was billed for when it was made. Records of format 1 have none."""
+    cost: float | None = None
+    """In US dollars. This and the next two are None where the model has no price."""
+    cost_saved: float | None = None
+    """What Continuum spared."""
+    cache_discount: float | None = None
+    """What the provider's own cache took off `cost`, less its surcharge on writes."""
+    call_site: str = ""
+    """Where the user's code made a wrapped call, as "agent.py:12 in plan"."""
 
     @property
     def cache_hit(self) -> bool:
@@ -174,6 +188,10 @@ class ReuseStepRecord(_Explainable):
             lines += [f"{tier}: not attached" for tier in Tier if tier not in checked]
         if self.drafted_tokens:
             lines.append(f"drafts: {self.accepted_tokens} of {self.drafted_tokens} tokens accepted")
+        if self.call_site:
+            lines.append(f"called at {self.call_site}")
+        if self.cost is not None:
+            lines.append("money: " + format_costs(self.cost, self.cost_saved, self.cache_discount))
         if hasattr(self, "explainer"):
             lines += self.explainer(self)
         return "\n  ".join([head, *lines])
@@ -184,23 +202,41 @@ class ReuseStepRecord(_Explainable):
             {"tier": tier, "hit": reason is Reason.HIT, "reason": reason, "detail": detail}
             for tier, reason, detail in self.lookups
         ]
+        values["usage"] = self.usage and self.usage._asdict()
         return values
 
 
+_STEP_FIELDS = tuple(f.name for f in fields(ReuseStepRecord))
+_NUM_NAMED = _STEP_FIELDS.index("usage")
+"""The store deflates the names of format 1 away. A lone record has its other fields as a list."""
+_NAMED, _LISTED = _STEP_FIELDS[:_NUM_NAMED], _STEP_FIELDS[_NUM_NAMED:]
+_named_values, _listed_values = attrgetter(*_NAMED), attrgetter(*_LISTED)
+
+
 def dump_steps(steps: list[ReuseStepRecord]) -> bytes:
-    return orjson.dumps(steps, default=list)
+    """Among several, the names that repeat take no room either, and this way is the quicker."""
+    return orjson.dumps(steps if len(steps) > 1 else [*map(_compact, steps)], default=list)
+
+
+def _compact(step: ReuseStepRecord) -> dict[str, Any]:
+    values, more = dict(zip(_NAMED, _named_values(step), strict=True)), [*_listed_values(step)]
+    while more and more[-1] in (None, ""):
+        more.pop()
+    return values | {"+": more}
 
 
 def load_steps(data: bytes | str) -> list[ReuseStepRecord]:
-    steps = [ReuseStepRecord(**values) for values in orjson.loads(data)]
-    for step in steps:
+    steps = []
+    for values in orjson.loads(data):
+        values.update(zip(_LISTED, values.pop("+", ()), strict=False))
+        steps.append(step := ReuseStepRecord(**values))
         step.lookups = tuple(
             TierLookup(Tier(t), Reason(r), detail) for t, r, detail in step.lookups
         )
+        step.usage = step.usage and Usage(*step.usage)
     return steps
 
 
-_STEP_FIELDS = tuple(f.name for f in fields(ReuseStepRecord))
 _NO_STEP = ReuseStepRecord()
 
 

@@ -45,6 +45,10 @@ class CacheMiss(ContinuumError):
     """`cache="only"` found no stored reply."""
 
 
+class CostLimitReached(ContinuumError):
+    """`max_cost` is spent, and no stored reply could serve the call."""
+
+
 class Rejected(ContinuumError):
     """`accept` refused a new reply, which is in `reply` and was not stored."""
 

@@ -75,6 +75,8 @@ class Price(NamedTuple):
 
     def cache_discount(self, usage: Usage) -> float:
         """What the provider's cache took off: reads less the surcharge on writes, so maybe < 0."""
+        if usage.input == usage.prompt_tokens:
+            return 0.0
         return round(self.cost(Usage(usage.prompt_tokens, usage.output)) - self.cost(usage), 12)
 
 
@@ -109,6 +111,8 @@ class Prices:
 
     def __init__(self, given: GivenPrices | None = None) -> None:
         self.given = parse_prices(() if given is None else given)
+        self.warns = True
+        """Off in a process that sees only some of a run's models."""
         self._seen: dict[str, None] = {}
         self._matched = {""}
         self._find = lru_cache(MAX_MODELS)(self._look_up)
@@ -118,9 +122,12 @@ class Prices:
         period = (time.time() if when is None else when) // _PERIOD_SECONDS
         return self._find(model, period, listed)
 
+    def is_given(self, model: str) -> bool:
+        return bool(self.given) and self._find(model, 0, False) is not None
+
     def warn_of_unmatched(self) -> None:
         """Once for each given price that none of the models looked up so far has matched."""
-        if self._seen and (unmatched := sorted(self.given.keys() - self._matched)):
+        if self.warns and self._seen and (unmatched := sorted(self.given.keys() - self._matched)):
             self._matched.update(unmatched)
             advise(
                 f"the price of {', '.join(map(repr, unmatched))} matches no model; "

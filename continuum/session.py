@@ -29,7 +29,9 @@ from continuum.pipeline.lookup import Hit, Miss, alookup, finish, lookup, serve
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.streams import AsyncStream, Steps, Stream, in_thread
 from continuum.policy import CacheMode
+from continuum.prices import GivenPrices
 from continuum.registry import BackendRegistry
+from continuum.sites import call_site
 from continuum.sizes import parse_size
 from continuum.wrap.blocks import StepBlock, Surroundings, surroundings
 
@@ -50,6 +52,8 @@ class Session(SessionControls):
         max_cache_entries: int | KVCacheIndex = 8192,
         *,
         external_cache: KVCacheIndex | None = None,
+        prices: GivenPrices | None = None,
+        max_cost: float | None = None,
     ) -> None:
         cache = of_type(KVCacheIndex, external_cache, "external_cache") or max_cache_entries
         runtime = Runtime(
@@ -57,6 +61,7 @@ class Session(SessionControls):
             of_type(BackendRegistry, backends, "backends") or BackendRegistry(),
             cache,
         )
+        runtime.set_money(prices, max_cost)
         super().__init__(runtime)
         self._defaults: Mapping[str, Any] = {}
         self._names_tenant = False
@@ -77,6 +82,8 @@ class Session(SessionControls):
         blobs: Location | None = None,
         readonly: bool = False,
         clock: Callable[[], float] = time.time,
+        prices: GivenPrices | None = None,
+        max_cost: float | None = None,
         **call_defaults: Any,
     ) -> Self:
         """A session with the memo and layer tiers, kept in a SQLite file and a folder beside it.
@@ -87,6 +94,8 @@ class Session(SessionControls):
         With `cache="only"` and `readonly=True` it replays: no call can reach a backend.
 
         `ignore` names fields and headers to leave out of the keys. They are still sent.
+
+        `prices` come before the listed ones. Once `max_cost` US dollars are spent, misses raise.
         """
         memory_bytes, disk_bytes = parse_size(memory, "memory"), parse_size(disk, "disk")
         if sampled not in ("fresh", "replay", "same"):
@@ -101,6 +110,7 @@ class Session(SessionControls):
         runtime = session._runtime
         runtime.replays_only = readonly and call_defaults.get("cache") == CacheMode.ONLY
         runtime.sampled = sampled
+        runtime.set_money(prices, max_cost)
         runtime.ignored = Ignored(names) if (names := names_of(ignore)) else None
 
         def attach() -> None:
@@ -293,7 +303,14 @@ class Session(SessionControls):
         namespace, options, records = self._surroundings()
         call = make_foreign_call(foreign, options, namespace, self._runtime.ignored)
         call.records, call.moment = records, self._runtime.moment
+        call.site = call_site() if foreign.site is None else foreign.site
         return call
+
+    def admit_unrecorded(self) -> None:
+        """For a model call that is to be sent with no step. Raises once `max_cost` is spent."""
+        for limit in self._runtime.limits():
+            limit.check()
+            limit.cannot_count("calls that rest on the provider's state", "they pass through")
 
     def replays(self) -> bool:
         """Whether a call made now must be served a stored reply."""

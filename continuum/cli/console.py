@@ -25,6 +25,17 @@ StoreOption = Annotated[
         "--store", "-s", envvar="CONTINUUM_STORE", help="A SQLite file or a postgresql:// URL."
     ),
 ]
+PriceOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--price",
+        help="Dollars for a million tokens, in place of the listed price: "
+        "[MODEL=]INPUT,OUTPUT[,CACHED[,WRITE[,WRITE_1H]]]; may be repeated.",
+    ),
+]
+MaxCostOption = Annotated[
+    float | None, typer.Option(help="US dollars. Once they are spent, misses fail; hits serve.")
+]
 StoreArgument = Annotated[
     str | None, typer.Argument(metavar="[STORE]", help="The same as --store.")
 ]

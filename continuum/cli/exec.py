@@ -16,7 +16,7 @@ from typing import Annotated, Any
 import typer
 
 from continuum import ambient
-from continuum.cli.console import DEFAULT_STORE, StoreOption, err, say
+from continuum.cli.console import DEFAULT_STORE, MaxCostOption, PriceOption, StoreOption, err, say
 from continuum.errors import InvalidRequest, warn
 from continuum.extras import require
 from continuum.integrations.hook import draws, runs
@@ -49,10 +49,12 @@ def exec_(
     proxy: Annotated[
         bool, typer.Option("--proxy", help="Serve agents in other languages too, on loopback.")
     ] = False,
+    prices: PriceOption = None,
+    max_cost: MaxCostOption = None,
 ) -> None:
     """Run a command, and reuse the model calls of its earlier runs."""
     options: dict[str, Any] = {"store": absolute(store), "sampled": sampled, "cache": cache}
-    options |= {"namespace": namespace, "ttl": ttl, "id": "exec"}
+    options |= {"namespace": namespace, "ttl": ttl, "id": "exec", "prices": prices}
     options["ignore"] = ignore and [name.strip() for names in ignore for name in names.split(",")]
     options["readonly"] = cache == "only"
     if cache == "only" and ":/" not in store and not Path(options["store"]).exists():
@@ -61,14 +63,20 @@ def exec_(
         session = stack.enter_context(HookSession.prepare(**options))
         temporary = tempfile.TemporaryDirectory(prefix="continuum-", ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(temporary))
+        if max_cost is not None:
+            ambient.limits.append(limit := runs.SharedLimit(max_cost, folder))
+            stack.callback(ambient.limits.remove, limit)
         os.environ.pop(draws.VARIABLE, None)  # a command is a run of its own
         session.begin()
         with ExitStack() as serving:
             urls = serving.enter_context(_serving(session, folder)) if proxy else {}
             address = next((url for url in urls.values() if url.startswith("http:")), None)
-            hooking = runs.environment(folder, options, address)
+            hooking = runs.environment(folder, options, address, max_cost)
             code = _run(command, os.environ | urls | hooking)
-        line = runs.summary(list(runs.counted_calls(folder)))
+        line = runs.summary(calls := list(runs.counted_calls(folder)))
+        for model in {call.model for call in calls if call.model}:
+            session.prices.is_given(model)
+        session.prices.warn_of_unmatched()
         if not proxy and not runs.was_hooked(folder):
             line += "; no Python process was hooked (for other programs, use --proxy)"
         with suppress(OSError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +15,8 @@ from continuum import ContinuumError, InvalidRequest, Session, Tier
 from continuum.cli.console import (
     DEFAULT_STORE,
     JsonFlag,
+    MaxCostOption,
+    PriceOption,
     StoreOption,
     err,
     print_json,
@@ -57,6 +60,8 @@ def run(
     memory: str = "2GB",
     disk: str = "20GB",
     as_json: JsonFlag = False,
+    prices: PriceOption = None,
+    max_cost: MaxCostOption = None,
 ) -> None:
     """Run a log of requests and write the replies. One that fails does not stop the others."""
     from continuum.reporting.logs import Reading, read_requests
@@ -87,7 +92,14 @@ def run(
         pool = ThreadPoolExecutor(concurrency)
         stack.callback(pool.shutdown, cancel_futures=True)
         session = stack.enter_context(
-            Session.open(store, namespace=namespace, memory=memory, disk=disk)
+            Session.open(
+                store,
+                namespace=namespace,
+                memory=memory,
+                disk=disk,
+                prices=prices,
+                max_cost=max_cost,
+            )
         )
         session.identify(model)  # an unknown model is one error, not one for each request
         file = stack.enter_context(_create(output, log)) if output else None
@@ -129,6 +141,7 @@ def _print_run(
                 "compute_steps": sum(result.get("compute_steps", 0) for result in results),
                 "hit_rate": metrics.hit_rate(),
                 "hit_rate_by_tier": {tier: metrics.hit_rate(tier) for tier in Tier},
+                **asdict(metrics.money),
                 "replies": results,
             }
         )

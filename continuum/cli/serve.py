@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from continuum.cli.console import DEFAULT_STORE, StoreOption, err, say
+from continuum.cli.console import DEFAULT_STORE, MaxCostOption, PriceOption, StoreOption, err, say
 from continuum.errors import InvalidRequest
 from continuum.extras import require
 from continuum.policy import CacheMode
@@ -69,6 +69,8 @@ def serve(
         list[str] | None,
         typer.Option(help="Leave this field or header out of the key. Repeatable."),
     ] = None,
+    prices: PriceOption = None,
+    max_cost: MaxCostOption = None,
 ) -> None:
     """Serve models, or a caching proxy, behind the providers' APIs."""
     require(
@@ -101,6 +103,8 @@ def serve(
             sampled=sampled or ("replay" if replay_samples else "fresh"),
             ignore=[name.strip() for names in ignore or () for name in names.split(",")],
             readonly=cache is CacheMode.ONLY and Path(store).is_file(),
+            prices=prices,
+            max_cost=max_cost,
             **defaults,
         ) as session,
     ):

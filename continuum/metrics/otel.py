@@ -34,6 +34,12 @@ class OpenTelemetryObserver(ReuseObserver):
         self._saved = meter.create_counter(
             "continuum.tokens.saved", "{token}", "Prompt tokens reused"
         )
+        self._cost = meter.create_counter("continuum.cost", "USD", "What calls cost")
+        self._cost_saved = meter.create_counter("continuum.cost.saved", "USD", "What reuse spared")
+        self._discount = meter.create_up_down_counter(
+            "continuum.cost.cache_discount", "USD", "What providers' own caches took off"
+        )
+        self._unpriced = meter.create_counter("continuum.calls.unpriced", "{call}")
         self._runs: dict[str, tuple[trace.Span, Token[context.Context]]] = {}
 
     def on_run_start(self, event: RunEvent) -> None:
@@ -85,6 +91,18 @@ class OpenTelemetryObserver(ReuseObserver):
             "continuum.tier": step.tier,
             **{f"continuum.lookup.{lookup.tier}": lookup.reason.value for lookup in step.lookups},
         }
+        if step.call_site:
+            attributes["continuum.call_site"] = step.call_site
+        if step.cost is None:
+            self._unpriced.add(1, common)
+        for instrument, name, dollars in (
+            (self._cost, "continuum.cost", step.cost),
+            (self._cost_saved, "continuum.cost.saved", step.cost_saved),
+            (self._discount, "continuum.cost.cache_discount", step.cache_discount),
+        ):
+            if dollars is not None:
+                instrument.add(dollars, common)
+                attributes[name] = dollars
         if self._captures_content:
             output = _message(reply.message) | {"finish_reason": reply.finish_reason}
             attributes["gen_ai.input.messages"] = json.dumps(list(map(_message, request.messages)))

@@ -9,6 +9,7 @@ from operator import attrgetter
 from continuum.calls import Reason, ReuseStepRecord, Tier
 from continuum.concurrency import ForkSafe
 from continuum.errors import InvalidRequest
+from continuum.metrics.money import Money
 from continuum.metrics.summary import Summary
 from continuum.sizes import format_size
 
@@ -54,6 +55,7 @@ class ReuseMetrics(ForkSafe):
             self._steps.clear()
             self.total_lookups = self.total_hits = self.run_count = 0
             self.total_tokens_saved = self.total_tokens_processed = 0
+            self.money = Money()
             self.reasons: Counter[tuple[Tier, Reason]] = Counter()
             """How often each tier gave each reason."""
 
@@ -64,6 +66,7 @@ class ReuseMetrics(ForkSafe):
             self.total_hits += step.hit
             self.total_tokens_saved += step.tokens_saved
             self.total_tokens_processed += step.total_tokens - step.tokens_saved
+            self.money.add(step)
             for tier, reason, _ in step.lookups:
                 self.reasons[tier, reason] += 1
 
@@ -76,6 +79,23 @@ class ReuseMetrics(ForkSafe):
         """In the order in which they started."""
         with self.lock:
             return sorted(self._steps, key=attrgetter("started_at"))
+
+    @property
+    def total_cost(self) -> float | None:
+        """In US dollars, of the calls that had a price. None if none had, as are the next two."""
+        return self.money.cost
+
+    @property
+    def total_cost_saved(self) -> float | None:
+        return self.money.cost_saved
+
+    @property
+    def total_cache_discount(self) -> float | None:
+        return self.money.cache_discount
+
+    @property
+    def unpriced_calls(self) -> int:
+        return self.money.unpriced_calls
 
     def hit_rate(self, tier: str | None = None) -> float:
         """The share of calls that reused anything, or anything of one tier."""
@@ -104,6 +124,8 @@ class ReuseMetrics(ForkSafe):
             ),
             ("prompt tokens saved", f"{saved:,} of {total:,} ({self.token_reduction_ratio():.1%})"),
         ]
+        if self.money.cost is not None:
+            rows.append(("money", str(self.money)))
         return Summary(f"ReuseMetrics of {self.session_id!r}", rows)
 
     def __repr__(self) -> str:

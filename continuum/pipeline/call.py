@@ -19,6 +19,7 @@ from continuum.scope import Moment, Origin
 from continuum.wire.parts import links_media
 
 OWN_OPTIONS = frozenset({"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream"})
+_SESSION_OPTIONS = frozenset({"max_cost", "prices"})
 _CONNECTION_OPTIONS = frozenset(
     {"api_key", "auth_token", "base_url", "extra_headers", "extra_query", "headers", "timeout"}
 )
@@ -59,6 +60,8 @@ class Call:
     """See `Foreign`."""
     records: Collection[list[ReuseStepRecord]] = ()
     """Those of the `step` blocks around it."""
+    site: str = ""
+    """Where the user's code made it."""
 
     def request(self, draw: str | None = None) -> Request:
         body = orjson.loads(self.body)
@@ -86,6 +89,8 @@ class Foreign(NamedTuple):
     """Has no effect."""
     waits: bool = True
     """Whether it takes turns with identical calls. Who holds one miss must not wait for another."""
+    site: str | None = None
+    """Where the user's code made it, if that is not on the stack of the lookup."""
 
 
 def make_call(
@@ -103,6 +108,8 @@ def make_call(
             (ours if name in OWN_OPTIONS else theirs)[name] = value
     if "extra_body" in theirs:
         theirs |= _extra_body(theirs.pop("extra_body"))
+    if not _SESSION_OPTIONS.isdisjoint(theirs):
+        raise _not_of_a_call(theirs)
     if not _CONNECTION_OPTIONS.isdisjoint(theirs):
         raise InvalidRequest(
             f"{min(_CONNECTION_OPTIONS & theirs.keys())!r} is not an option of a call, which is "
@@ -189,7 +196,14 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
+def _not_of_a_call(options: Mapping[str, Any]) -> InvalidRequest:
+    name = min(_SESSION_OPTIONS & options.keys())
+    return InvalidRequest(f"{name} is for a whole session: give it to Session.open")
+
+
 def check_own_options(options: Mapping[str, Any]) -> None:
+    if not _SESSION_OPTIONS.isdisjoint(options):
+        raise _not_of_a_call(options)
     for name, value in options.items():
         if name in _RULES and value is not None and not _RULES[name][0](value):
             raise InvalidRequest(f"{name} must be {_RULES[name][1]}, not {value!r:.80}")

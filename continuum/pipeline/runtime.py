@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from continuum.ambient import announce
+from continuum import ambient
 from continuum.calls import ReuseStepRecord
 from continuum.concurrency import Cancellation, ForkSafe
 from continuum.context import KVCacheIndex
@@ -25,8 +25,10 @@ from continuum.pipeline.ignoring import Ignored
 from continuum.pipeline.models import ModelDirectory
 from continuum.pipeline.sampling import SampledCalls
 from continuum.policy import ReusePolicy
+from continuum.prices import GivenPrices, Prices
 from continuum.registry import BackendRegistry
 from continuum.scope import Moment, Origin, Scope
+from continuum.spending import CostLimit
 from continuum.stored import LoggedStep
 from continuum.tiers.inflight import CallsInFlight
 from continuum.tiers.layers import LayerKVCacheIndex
@@ -62,6 +64,8 @@ class Runtime(ForkSafe):
         self.clock: Callable[[], float] = time.time
         self.models = ModelDirectory(backends)
         self.metrics = ReuseMetrics(session_id)
+        self.prices = Prices()
+        self.limit: CostLimit | None = None
         self.explainer = Explainer()
         self.policy = ReusePolicy.always()
         self.observer: ReuseObserver | None = None
@@ -148,11 +152,24 @@ class Runtime(ForkSafe):
             self._journal = self._journal or Journal(Store(None, _JOURNAL_BYTES))
             return self._journal
 
+    def set_money(self, prices: GivenPrices | None, max_cost: float | None) -> None:
+        if prices is not None:
+            self.prices = Prices(prices)
+            weakref.finalize(self, self.prices.warn_of_unmatched)
+        if max_cost is not None:
+            self.limit = CostLimit(max_cost)
+
+    def limits(self) -> list[CostLimit]:
+        return [self.limit, *ambient.limits] if self.limit else ambient.limits
+
     def record(self, logged: LoggedStep) -> None:
         step = logged.step
         step.explainer = self.explainer
         self.metrics.record(step)
-        announce(step)
+        ambient.announce(step)
+        if step.served_by == "backend":
+            for limit in self.limits():
+                limit.count(step)
         self.explainer.add(logged)
         if self.history:
             self.history.add(logged)
@@ -261,6 +278,7 @@ class Runtime(ForkSafe):
             return
         self.is_closed = True
         self.sampled_calls.tell()
+        self.prices.warn_of_unmatched()
         for cancellation in list(self.active.values()):
             cancellation.request()
         self.flush()

@@ -11,6 +11,7 @@ from continuum.calls import Reason, Reply, Request, ReuseStepRecord, Tier, TierL
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, InvalidRequest, Rejected, describe, warn
 from continuum.keys import exact
+from continuum.metrics.money import find_price, set_costs
 from continuum.metrics.observer import NodeEvent
 from continuum.pipeline.call import Call
 from continuum.pipeline.reasons import cache_miss, state_lookups
@@ -21,6 +22,7 @@ from continuum.protocols import Context, Events, Finished, Probe
 from continuum.stored import LoggedStep, StoredReply, reply_key
 from continuum.tiers.inflight import Claim
 from continuum.tiers.question import Outcome
+from continuum.wire.usage import billed
 
 NUM_DRAFT_SOURCES = 256
 
@@ -83,6 +85,8 @@ class Step:
             runtime.in_flight.take(self.claim, self._key, self._wait)
         runtime.catch_up()
         reply = self._from_memo()  # whoever had the turn before may have stored it
+        for limit in runtime.limits() if reply is None else ():
+            limit.check()
         self._missed_at = time.perf_counter()
         return reply
 
@@ -278,6 +282,8 @@ class Step:
             total_tokens=state.total_tokens if state else reply.usage["prompt_tokens"],
             matched_len=state.matched_len if state else 0,
             output_tokens=reply.usage["completion_tokens"],
+            usage=billed(reply),
+            call_site=call.site,
         )
         if ran:
             step.prefix_hit_len = step.tokens_saved = skipped
@@ -291,6 +297,8 @@ class Step:
 
     def _file(self, reply: Reply) -> None:
         runtime, call, identity = self._runtime, self._call, self._context.identity
+        listed = getattr(self._backend, "has_listed_prices", True)
+        set_costs(reply.step, find_price(runtime.prices, reply.step, reply, listed))
         leaves_trace = self._mode is not CacheMode.OFF
         if runtime.memory_graph and leaves_trace:
             runtime.memory_graph.link(

@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 import orjson
 
-from continuum.errors import BackendError, CacheMiss, ContinuumError, InvalidRequest
+from continuum.errors import (
+    BackendError,
+    CacheMiss,
+    ContinuumError,
+    CostLimitReached,
+    InvalidRequest,
+)
 from continuum.wire.api import Api, Json, Refusal
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -40,6 +46,8 @@ def refusal_for(error: Exception, fields: Iterable[str] = ()) -> Refusal:
         return Refusal(400, str(error), _named_field(str(error), fields))
     if isinstance(error, CacheMiss):
         return Refusal(504, str(error), code="cache_miss", headers={"x-should-retry": "false"})
+    if isinstance(error, CostLimitReached):
+        return Refusal(402, str(error), code="cost_limit", headers={"x-should-retry": "false"})
     if isinstance(error, BackendError):
         headers = {name: error.headers[name] for name in _RETRY_HEADERS if name in error.headers}
         refusal = Refusal(error.status or 502, str(error), code="backend_error", headers=headers)

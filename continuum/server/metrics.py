@@ -40,8 +40,16 @@ class Metrics(Collector):
             ("hits", "Calls that reused anything", totals.total_hits),
             ("tokens_saved", "Prompt tokens not computed", totals.total_tokens_saved),
             ("tokens_processed", "Prompt tokens computed", totals.total_tokens_processed),
+            ("cost_usd", "What the calls with a price cost", totals.total_cost or 0),
+            ("cost_saved_usd", "What reuse spared", totals.total_cost_saved or 0),
+            ("unpriced_calls", "Calls that are in no sum of money", totals.unpriced_calls),
         ):
             yield CounterMetricFamily(f"continuum_{name}", meaning, value)
+        yield GaugeMetricFamily(  # it falls when a cache is written
+            "continuum_cache_discount_usd",
+            "What providers' own caches took off",
+            totals.total_cache_discount or 0,
+        )
         lookups = CounterMetricFamily("continuum_lookups", "By outcome", labels=["tier", "reason"])
         with totals.lock:
             for (tier, reason), count in totals.reasons.items():

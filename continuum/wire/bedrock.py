@@ -169,9 +169,13 @@ class InvokeAny(Invoke):
             *("outputTokenCount", "outputTokens", "output_tokens", "completion_tokens"),
             *("generation_token_count", "tokenCount"),
         )
+        # Nova's input leaves these out.
+        cached, kept = (count(f"cache{kind}InputTokenCount") for kind in ("Read", "Write"))
+        usage = usage_of(read + cached + kept, written, cached)
+        usage["prompt_tokens_details"]["cache_write_tokens"] = kept
         return Reply(
             text="".join(text for text in values_named(response, *_TEXTS) if isinstance(text, str)),
-            usage=usage_of(read, written),
+            usage=usage,
             finish_reason="length" if reasons[-1] in ("length", "max_tokens") else "stop",
             raw=response,
         )

@@ -14,6 +14,7 @@ from continuum.calls import Reply
 from continuum.concurrency import Cancellation
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.lookup import Hit, Miss
+from continuum.sites import call_site
 from continuum.wire.api import MALFORMED, Json
 from continuum.wire.embeddings import Embeddings
 from continuum.wire.endpoints import finished
@@ -25,7 +26,7 @@ class Batch:
 
     def __init__(self, api: Embeddings, url: str, headers: Mapping[str, str], body: Json) -> None:
         self._api, self._body, self._is_signed = api, body, "x-amz-date" in headers
-        self._foreign = Foreign(*api.read_request(url, headers.items(), body))
+        self._foreign = Foreign(*api.read_request(url, headers.items(), body), site=call_site())
         inputs = cast("list[Any]", self._foreign.content)
         self._order = [orjson.dumps(one) for one in inputs]
         self._inputs = dict(zip(self._order, inputs, strict=True))

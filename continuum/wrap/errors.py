@@ -7,7 +7,7 @@ from functools import cache
 from weakref import WeakSet
 
 from continuum.ambient import announce
-from continuum.errors import CacheMiss, ContinuumError, advise
+from continuum.errors import CacheMiss, ContinuumError, CostLimitReached, advise
 
 _warned: WeakSet[object] = WeakSet()
 
@@ -19,10 +19,10 @@ def for_sdks(error: ContinuumError) -> ContinuumError:
     kind: type = type(error)
     own = _also(kind, loaded)(*error.args)
     vars(own).update(vars(error))
-    if isinstance(error, CacheMiss) and not vars(error).get("_is_announced"):
+    if isinstance(error, CacheMiss | CostLimitReached) and not vars(error).get("_is_announced"):
         vars(own)["_is_announced"] = True  # it may pass through more than one transport
         vars(own)["status_code"] = 400  # frameworks take an error with none for a 500, and retry
-        announce("not stored")
+        announce("not stored" if isinstance(error, CacheMiss) else "over the cost limit")
     return own
 
 

@@ -29,6 +29,8 @@ class Host(Protocol):
 
     def replays(self) -> bool: ...
 
+    def admit_unrecorded(self) -> None: ...
+
 
 class NotAReply(BackendError):
     """Ends the step with nothing stored. The caller gets what the provider sent."""
@@ -82,6 +84,8 @@ def let_pass(api: Api, host: Host) -> None:
     if host.replays():
         why = "it is malformed, or rests on state that the provider keeps"
         raise not_replayable(f"a call to {api.route}", why)
+    with sdk_errors():
+        host.admit_unrecorded()
     announce("state that the provider keeps")
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from continuum.ambient import announce
 from continuum.calls import Reason, Reply
 from continuum.concurrency import Cancellation
-from continuum.errors import CacheMiss, Cancelled, InvalidRequest, describe
+from continuum.errors import CacheMiss, Cancelled, CostLimitReached, InvalidRequest, describe
 from continuum.pipeline.lookup import Hit, Miss
 from continuum.pipeline.streams import in_thread
 from continuum.wire.api import Api
@@ -164,7 +164,7 @@ def _survived(host: Host) -> Iterator[None]:
     """Outside replay, a fault of the cache's own only ends the block."""
     try:
         yield
-    except (CacheMiss, Cancelled, InvalidRequest):
+    except (CacheMiss, Cancelled, CostLimitReached, InvalidRequest):
         raise
     except Exception as error:
         if host.replays():

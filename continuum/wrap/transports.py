@@ -10,7 +10,7 @@ from typing import Any, Self
 import orjson
 
 from continuum.ambient import ahandled, handled
-from continuum.errors import CacheMiss
+from continuum.errors import CacheMiss, CostLimitReached
 from continuum.wire import registry
 from continuum.wire.api import Api
 from continuum.wrap.errors import not_replayable
@@ -82,7 +82,7 @@ def handle(host: Host, api: Api | None, request: Any, send: Callable[[Any], Any]
             return send(request)
         call = ModelCall(api, str(request.url), request.headers, request.read())
         return respond(host, call, _Channel(request, partial(handled, send)))
-    except CacheMiss as error:
+    except (CacheMiss, CostLimitReached) as error:
         return refusal(request, error)
 
 
@@ -100,7 +100,7 @@ async def ahandle(
         call = ModelCall(api, str(request.url), request.headers, await request.aread())
         channel = _Channel(request, partial(ahandled, send))
         return await arespond(host, call, channel, restates_usage)
-    except CacheMiss as error:
+    except (CacheMiss, CostLimitReached) as error:
         return refusal(request, error)
 
 
@@ -126,7 +126,7 @@ def refusal(request: Any, error: Exception) -> Any:
     def raise_for_status() -> None:
         raise error
 
-    content = orjson.dumps({"error": {"type": "CacheMiss", "message": str(error)}})
+    content = orjson.dumps({"error": {"type": type(error).__name__, "message": str(error)}})
     headers = {"content-type": "application/json", "x-should-retry": "false"}
     response = library.Response(412, headers=headers, content=content)
     response.raise_for_status = raise_for_status

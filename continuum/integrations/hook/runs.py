@@ -15,12 +15,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from continuum import ambient
 from continuum.integrations.hook import patches
 from continuum.integrations.hook.traffic import Hook
+from continuum.spending import CostLimit
 
 if TYPE_CHECKING:
     from continuum.calls import ReuseStepRecord
     from continuum.session import Session
 
 _HOOKED = "hooked"
+_REFUSED = ("not stored", "over the cost limit")
+"""Such a call was never sent."""
 
 
 class Counted(NamedTuple):
@@ -32,13 +35,41 @@ class Counted(NamedTuple):
     tokens_saved: int = 0
     total_tokens: int = 0
     output_tokens: int = 0
+    cost: float | None = None
+    cost_saved: float | None = None
+    cache_discount: float | None = None
 
 
-def environment(folder: Path, options: Mapping[str, Any], proxy: str | None) -> dict[str, str]:
+class SharedLimit(CostLimit):
+    """For all the processes of a command: what is spent is what they have counted."""
+
+    def __init__(self, max_cost: float, folder: Path) -> None:
+        super().__init__(max_cost)
+        self._folder = folder
+        self._read: dict[Path, tuple[int, float]] = {}
+        """For each file, how many bytes have been summed, and their sum."""
+
+    def spent(self) -> float:
+        with suppress(OSError):
+            for path in self._folder.glob("*.calls"):
+                start, dollars = self._read.get(path, (0, 0.0))
+                with path.open("rb") as file:
+                    file.seek(start)
+                    lines, newline, _ = file.read().rpartition(b"\n")
+                dollars += sum(call.cost or 0 for call in _parse(lines))
+                self._read[path] = start + len(lines + newline), dollars
+        # A process that outlives its command has no folder, and counts on by itself.
+        return max(super().spent(), sum(dollars for _, dollars in self._read.copy().values()))
+
+
+def environment(
+    folder: Path, options: Mapping[str, Any], proxy: str | None, max_cost: float | None = None
+) -> dict[str, str]:
     """The variables that hook a Python process. `startup/sitecustomize.py` reads them."""
     import sysconfig
 
     run: dict[str, Any] = {"folder": str(folder), "options": options, "proxy": proxy}
+    run["max_cost"] = max_cost
     run["prefix"], run["abi"] = sys.prefix, sysconfig.get_config_var("EXT_SUFFIX")
     run["packages"] = [os.path.realpath(path) for path in sys.path if path.endswith("-packages")]
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
@@ -51,6 +82,8 @@ def join(run: Mapping[str, Any]) -> None:
     with suppress(OSError):  # it may have outlived its command
         (folder / _HOOKED).touch()
     ambient.listeners.append(partial(count, folder))
+    if (max_cost := run.get("max_cost")) is not None:
+        ambient.limits.append(SharedLimit(max_cost, folder))
     is_replay = options.get("cache") == "only"
     patches.set_outer(Hook(partial(_session, options), is_replay=is_replay, proxy=run["proxy"]))
 
@@ -60,6 +93,7 @@ def _session(options: Mapping[str, Any]) -> Session:
 
     session = HookSession.prepare(**options)
     session.begin()
+    session.prices.warns = False
     return session
 
 
@@ -71,16 +105,22 @@ def count(folder: Path, call: ReuseStepRecord | str) -> None:
         reasons = (lookup.reason for lookup in call.lookups if lookup.tier == "memo")
         miss = next(reasons, "no store").replace("_", " ") if call.served_by == "backend" else ""
         tokens = call.tokens_saved, call.total_tokens, call.output_tokens
-        counted = Counted(miss, call.model, *tokens)
+        counted = Counted(
+            miss, call.model, *tokens, call.cost, call.cost_saved, call.cache_discount
+        )
     with suppress(OSError), (folder / f"{os.getpid()}.calls").open("ab", buffering=0) as file:
         file.write(json.dumps(counted).encode() + b"\n")
 
 
 def counted_calls(folder: Path) -> Iterator[Counted]:
     for file in sorted(folder.glob("*.calls")):
-        for line in file.read_bytes().splitlines():
-            with suppress(ValueError):  # cut short by a full disk
-                yield Counted(*json.loads(line))
+        yield from _parse(file.read_bytes())
+
+
+def _parse(lines: bytes) -> Iterator[Counted]:
+    for line in lines.splitlines():
+        with suppress(ValueError):  # cut short by a full disk
+            yield Counted(*json.loads(line))
 
 
 def was_hooked(folder: Path) -> bool:
@@ -89,9 +129,17 @@ def was_hooked(folder: Path) -> bool:
 
 def summary(calls: Sequence[Counted]) -> str:
     """The line at exit."""
+    from continuum.metrics.money import Money
+
     misses = Counter(call.miss for call in calls if call.miss)
     num_hits, saved = len(calls) - misses.total(), sum(call.tokens_saved for call in calls)
     line = f"{_some(len(calls), 'call')}, {_some(num_hits, 'hit')}, {_some(saved, 'token')} saved"
+    money = Money()
+    for call in calls:
+        if call.model or call.miss not in _REFUSED:
+            money.add(call)
+    if money.cost is not None:
+        line += f"; {money}"
     for reason, times in misses.most_common(1):
         line += f"; commonest miss: {reason} ({times:,})"
     return line

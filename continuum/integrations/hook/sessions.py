@@ -16,6 +16,7 @@ from continuum.integrations.hook.draws import VARIABLE, SharedDraws
 from continuum.pipeline.controls import Location
 from continuum.pipeline.ignoring import names_of
 from continuum.pipeline.runtime import Runtime
+from continuum.prices import Prices
 from continuum.session import Session
 
 LABELS = (
@@ -90,6 +91,13 @@ class HookSession(Session):
 
             shell.events.register("pre_run_cell", rewind)
             self._ending.callback(shell.events.unregister, "pre_run_cell", rewind)
+
+    @property
+    def prices(self) -> Prices:
+        return self._opening.runtime.prices
+
+    def admit_unrecorded(self) -> None:
+        self._unopened().admit_unrecorded()
 
     def _unopened(self) -> Session:
         session = object.__new__(Session)

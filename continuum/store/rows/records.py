@@ -26,7 +26,7 @@ _MIN_TEXT_BYTES = 64
 
 def deflate(json: bytes) -> bytes:
     """Records, against the words that all of them have."""
-    packer = zlib.compressobj(1, zdict=_DICTIONARY)
+    packer = zlib.compressobj(9 if len(json) < 4096 else 1, zdict=_DICTIONARY)
     return packer.compress(json) + packer.flush()
 
 
