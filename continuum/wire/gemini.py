@@ -10,7 +10,7 @@ import orjson
 
 from continuum.calls import Delta, Reply, usage_of
 from continuum.wire.api import EVENTS, Api, Asked, Json, Refusal, StreamError
-from continuum.wire.parts import tool_call
+from continuum.wire.parts import CallNumbers, tool_call
 from continuum.wire.sse import Events
 
 _END = "[END]"
@@ -18,6 +18,7 @@ _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "
 _FINISH_REASONS = {"STOP": "stop", "MAX_TOKENS": "length"}
 _FINISH_REASONS |= dict.fromkeys(_FILTERS, "content_filter")
 _CLIENT_TOOLS = {"functionDeclarations", "function_declarations", "computerUse", "computer_use"}
+_CALL_PARTS = ("functionCall", "function_call", "functionResponse", "function_response")
 _STATUSES = {401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND"}
 _STATUSES |= {429: "RESOURCE_EXHAUSTED", 500: "INTERNAL", 502: "UNAVAILABLE", 504: "UNAVAILABLE"}
 
@@ -91,6 +92,14 @@ def _names_a_file(holder: Json) -> bool:
     )
 
 
+def _numbered(content: Json, numbers: CallNumbers) -> Json:
+    parts = [
+        part | {name: numbers.put_in(part[name]) for name in _CALL_PARTS if part.get(name)}
+        for part in _listed(content.get("parts"))
+    ]
+    return content | {"parts": parts}
+
+
 class Gemini(Api):
     provider, prompt_field = "gemini", "contents"
     route = "/{model}:generateContent"
@@ -103,7 +112,9 @@ class Gemini(Api):
         form = parse_qs(urlsplit(url).query).get("alt", ["json"])[-1]
         if form != ("sse" if self.streams(url, body) else "json"):
             raise ValueError(f"the reply is asked for as {form}")
-        return super().read_request(url, headers, body | {"contents": _listed(body["contents"])})
+        numbers = CallNumbers()
+        contents = [_numbered(content, numbers) for content in _listed(body["contents"])]
+        return super().read_request(url, headers, body | {"contents": contents})
 
     def streams(self, url: str, body: Json) -> bool:
         return unquote(urlsplit(url).path).endswith(":streamGenerateContent")

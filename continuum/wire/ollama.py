@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import orjson
 
 from continuum.calls import Delta, Reply, usage_of
-from continuum.wire.api import Api, Json, Refusal, StreamError
+from continuum.wire.api import Api, Asked, Json, Refusal, StreamError
 from continuum.wire.ndjson import Lines
-from continuum.wire.parts import tool_call
+from continuum.wire.parts import CallNumbers, tool_call
 
 _PIECES = ("response", "thinking", "content", "tool_calls", "images", "logprobs")
 
@@ -22,6 +22,12 @@ def _join(whole: Json, piece: Json) -> None:
             whole[name] += value or whole[name][:0]
         else:
             whole[name] = value
+
+
+def _numbered(message: Json, numbers: CallNumbers) -> Json:
+    if calls := message.get("tool_calls"):
+        message = message | {"tool_calls": list(map(numbers.put_in, calls))}
+    return numbers.put_in(message, "tool_call_id")
 
 
 class LineAssembler:
@@ -43,6 +49,12 @@ class OllamaChat(Api):
     framing, assembler = Lines, LineAssembler
     sampling_fields = ("options",)
     unkeyed = frozenset({"keep_alive"})
+
+    def read_request(self, url: str, headers: Iterable[tuple[str, str]], body: Json) -> Asked:
+        if self.kind == "messages":
+            numbers = CallNumbers()
+            body = body | {"messages": [_numbered(one, numbers) for one in body["messages"]]}
+        return super().read_request(url, headers, body)
 
     def streams(self, url: str, body: Json) -> bool:
         return body.get("stream") is not False

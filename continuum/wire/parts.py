@@ -32,5 +32,22 @@ def links_media(items: object) -> bool:
     return False
 
 
+class CallNumbers:
+    """For an API whose tool calls may come without ids, so that clients make up random ones.
+
+    An id only says which result answers which call. Its number says the same in every run.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def put_in(self, holder: Json, field: str = "id") -> Json:
+        """A copy, with the id in that field replaced."""
+        if not holder.get(field):
+            return holder
+        number = self._numbers.setdefault(holder[field], len(self._numbers))
+        return holder | {field: f"call_{number}"}
+
+
 def tool_call(id: str, name: str, arguments: str) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -154,6 +154,22 @@ def test_ollama_streams_by_default_and_ignores_a_temperature_outside_its_options
     assert options(keep_alive="1h") == options()
 
 
+@pytest.mark.parametrize("path", [GEMINI, "/api/chat"])
+def test_ids_that_a_client_makes_up_are_keyed_by_what_they_pair(path):
+    def keyed(calls, results, given="x"):
+        parts = [{"functionCall": {"id": id, "args": {"id": given}}} for id in calls]
+        parts += [{"function_response": {"id": id}} for id in results]
+        made = [{"id": id, "function": {"arguments": {"id": given}}} for id in calls]
+        messages = [{"tool_calls": made}, *({"tool_call_id": id} for id in results)]
+        body = {"contents": [{"parts": parts}]} if path == GEMINI else {"messages": messages}
+        before, asked = json.dumps(body), registry.find(path).read_request(path, [], body)
+        assert json.dumps(body) == before
+        return asked
+
+    assert keyed("ab", "ab") == keyed("yx", "yx")
+    assert keyed("ab", "ba") != keyed("ab", "ab") != keyed("ab", "ab", given="y")
+
+
 def test_a_gemini_stream_replays_chunk_for_chunk(session):
     """Its SDK's chats put each chunk in the history, and so in the next key."""
     with Provider(Gemini) as provider, session.http_client() as client:
