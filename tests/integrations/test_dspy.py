@@ -3,9 +3,10 @@ import asyncio
 import dspy
 import pytest
 
+import continuum
 from continuum import Session
 from continuum.integrations.dspy import ContinuumLM
-from tests.support.providers import RICH, Turn
+from tests.support.providers import KEY, RICH, Turn
 from tests.support.serving import remote_backends
 from tests.support.sessions import cold, user
 
@@ -91,3 +92,30 @@ def test_a_local_model_answers_as_a_cold_run_does(session, dense):
     assert ContinuumLM(session, dense, max_tokens=5)("hi") == [
         cold(user("hi"), dense, max_tokens=5).text
     ]
+
+
+@pytest.mark.parametrize("model", ["openai/m", "anthropic/m"])
+def test_dspys_own_client_is_hooked_and_kept_from_spending_in_a_replay(tmp_path, answering, model):
+    lm = dspy.LM(model, api_base=answering.url, api_key=KEY, cache=False, num_retries=0)
+    predict = dspy.Predict("question -> answer")
+    predict.set_lm(lm)
+
+    async def concurrently():
+        plain = await predict.acall(question="b")
+        listeners = [dspy.streaming.StreamListener("answer")]
+        streamed = [one async for one in dspy.streamify(predict, None, listeners)(question="c")]
+        return plain, streamed[-1]
+
+    def run(**options):
+        with continuum.enable(tmp_path / "a.db", **options) as session:
+            made = predict(question="a"), *asyncio.run(concurrently())
+            return [one.answer for one in made], session.metrics().total_hits
+
+    answers = ["answer 1", "answer 2", "answer 3"]
+    assert [run(), run(cache="only")] == [(answers, 0), (answers, 3)]
+    with continuum.enable(tmp_path / "a.db", cache="only"):
+        with pytest.raises(Exception, match=r"replay|stored"):
+            predict(question="new")
+        with pytest.raises(Exception, match=r"replay|stored"):
+            asyncio.run(predict.acall(question="new"))
+    assert [bool(seen.body.get("stream")) for seen in answering.seen] == [False, False, True]

@@ -137,6 +137,29 @@ def _requests(hook: Hook, send: Method, adapter: Any, request: Any, *more: Any, 
     return respond(hook.session, call, channel)
 
 
+def _lm15(hook: Hook, send: Method, transport: Any, request: Any) -> Any:
+    head = Head(request.method, request.url, _texts(request.headers))
+    if (api := _api_of(hook, head, lambda: request.body)) is None:
+        return send(transport, request)
+    from continuum.wrap.lm15_channels import Lm15Channel
+    from continuum.wrap.responding import ModelCall, respond
+
+    call = ModelCall(api, head.url, head.headers, request.body)
+    return respond(hook.session, call, Lm15Channel(request, lambda one: send(transport, one)))
+
+
+async def _async_lm15(hook: Hook, send: Method, transport: Any, request: Any) -> Any:
+    head = Head(request.method, request.url, _texts(request.headers))
+    if (api := _api_of(hook, head, lambda: request.body)) is None:
+        return await send(transport, request)
+    from continuum.wrap.lm15_channels import AsyncLm15Channel
+    from continuum.wrap.responding import ModelCall, arespond
+
+    call = ModelCall(api, head.url, head.headers, request.body)
+    channel = AsyncLm15Channel(request, lambda one: send(transport, one))
+    return await arespond(hook.session, call, channel, restates_usage=False)
+
+
 def _not_reused(hook: Hook, library: str, head: Head, body: Body) -> None:
     """For a library whose responses cannot be made from outside."""
     api = None
@@ -185,12 +208,15 @@ def _genai(hook: Hook, uses_aiohttp: Method, client: Any) -> Any:
 
 
 _HTTPX = [("Client", "_transport_for_url", _httpx), ("AsyncClient", "_transport_for_url", _httpx)]
+_LM15 = [("StdlibTransport", "stream", _lm15), ("StdlibAsyncTransport", "_do_stream", _async_lm15)]
 
 PATCHES: dict[str, list[tuple[str, str, Any]]] = {
     "httpx": _HTTPX,
     "httpx2": _HTTPX,
     "botocore.endpoint": [("Endpoint", "_send", _botocore)],
     "requests.adapters": [("HTTPAdapter", "send", _requests)],
+    "lm15.transports": _LM15,
+    "dspy._vendor.lm15.transports": _LM15,
     "aiohttp.client": [("ClientSession", "_request", _aiohttp)],
     "urllib.request": [("AbstractHTTPHandler", "do_open", _urllib)],
     "google.genai._api_client": [("BaseApiClient", "_use_aiohttp", _genai)],
