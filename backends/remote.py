@@ -12,12 +12,13 @@ import time
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from continuum.ambient import handled
+from continuum.ambient import handled, is_last
 from continuum.backends.warming import POLL_SECONDS, Warming
 from continuum.calls import Delta
 from continuum.concurrency import Cancellation, ForkSafe
@@ -114,7 +115,8 @@ class RemoteBackend(ForkSafe, Backend):
             body = _without(field, body)
         while True:
             try:
-                return handled(self._post, client, api, body)
+                post = partial(self._post, client, api, body)
+                return handled(post) if is_last(self) else post()
             except Exception as error:
                 if not (field := _refused_field(error, body)):
                     raise

@@ -16,14 +16,24 @@ is_handled = ContextVar("continuum_is_handled", default=False)
 """Whether the request being sent has been through a session, so that the hook must leave it."""
 
 listeners: list[Callable[[ReuseStepRecord | str], object]] = []
+refusal_listeners: list[Callable[[str], object]] = []
+"""They hear why a request of a kind that is never stored was refused in a replay."""
 limits: list[CostLimit] = []
 """Those that hold for every session."""
+
+recorder: object = None
+"""The pytest plugin's stand-in for a session. What any real one sends is still for the hook."""
 
 
 def announce(call: ReuseStepRecord | str) -> None:
     """A model call has ended: its record, or in a few words why it has none."""
     for listener in listeners:
         listener(call)
+
+
+def is_last(session: object) -> bool:
+    """Whether what this session, or a backend, sends is to be marked as handled."""
+    return recorder is None or recorder is session
 
 
 def handled(send: Callable[..., T], *arguments: Any, **options: Any) -> T:

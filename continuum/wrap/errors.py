@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from weakref import WeakSet
 
-from continuum.ambient import announce
+from continuum.ambient import announce, refusal_listeners
 from continuum.errors import CacheMiss, ContinuumError, CostLimitReached, advise
 
 _warned: WeakSet[object] = WeakSet()
@@ -42,7 +42,10 @@ def _also(kind: type[ContinuumError], bases: tuple[type, ...]) -> type[Continuum
 
 def not_replayable(what: str, why: str = "calls of this kind are not stored") -> ContinuumError:
     """`what` must not have a URL's query, which may hold a key."""
-    return for_sdks(CacheMiss(f"{what} cannot be replayed: {why}"))
+    message = f"{what} cannot be replayed: {why}"
+    for listener in refusal_listeners:
+        listener(message)
+    return for_sdks(CacheMiss(message))
 
 
 def warn_once(owner: object, message: str) -> None:

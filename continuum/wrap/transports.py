@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import orjson
 
-from continuum.ambient import ahandled, handled
+from continuum.ambient import ahandled, handled, is_last
 from continuum.errors import CacheMiss, CostLimitReached
 from continuum.wire import registry
 from continuum.wire.api import Api
@@ -81,7 +81,8 @@ def handle(host: Host, api: Api | None, request: Any, send: Callable[[Any], Any]
             _refuse_in_replay(host, request)
             return send(request)
         call = ModelCall(api, str(request.url), request.headers, request.read())
-        return respond(host, call, _Channel(request, partial(handled, send)))
+        channel = _Channel(request, partial(handled, send) if is_last(host) else send)
+        return respond(host, call, channel)
     except (CacheMiss, CostLimitReached) as error:
         return refusal(request, error)
 
@@ -98,7 +99,7 @@ async def ahandle(
             _refuse_in_replay(host, request)
             return await send(request)
         call = ModelCall(api, str(request.url), request.headers, await request.aread())
-        channel = _Channel(request, partial(ahandled, send))
+        channel = _Channel(request, partial(ahandled, send) if is_last(host) else send)
         return await arespond(host, call, channel, restates_usage)
     except (CacheMiss, CostLimitReached) as error:
         return refusal(request, error)

@@ -1,10 +1,17 @@
+"""A test suite that replays recorded replies, with no real API key and no network.
+
+OPENAI_API_KEY=... pytest examples/replay_suite --continuum=record    # then commit recordings/
+OPENAI_API_KEY=dummy pytest examples/replay_suite --continuum=replay
+"""
+
 import pytest
+from openai import OpenAI
 
 
-def triage(client, ticket):
+def triage(ticket):
     """The code under test, which knows nothing of Continuum."""
     instruction = "Answer with one word, billing or technical: which team takes this ticket?"
-    completion = client.chat.completions.create(
+    completion = OpenAI().chat.completions.create(
         model="gpt-4.1-mini",
         messages=[{"role": "system", "content": instruction}, {"role": "user", "content": ticket}],
     )
@@ -15,5 +22,5 @@ def triage(client, ticket):
     ("ticket", "team"),
     [("I was charged twice.", "billing"), ("The app crashes on start.", "technical")],
 )
-def test_a_ticket_goes_to_its_team(client, ticket, team):
-    assert triage(client, ticket) == team
+def test_a_ticket_goes_to_its_team(ticket, team):
+    assert triage(ticket) == team

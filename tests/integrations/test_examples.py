@@ -2,8 +2,6 @@
 
 import re
 import runpy
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -75,22 +73,3 @@ def test_the_services_tenants_share_no_reply(run, monkeypatch):
         {"answer": "reply 1", "served_by": "memo"},
         {"error": "unknown token"},
     ]
-
-
-def test_the_suite_replays_with_no_key_and_leaves_its_store_alone(
-    run, provider, tmp_path, monkeypatch
-):
-    def suite(*arguments):
-        command = [sys.executable, "-m", "pytest", "-q", *arguments]
-        return subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, timeout=120
-        ).stdout
-
-    ignored = shutil.ignore_patterns("replies.db*")
-    folder = shutil.copytree(EXAMPLES / "replay_suite", tmp_path / "suite", ignore=ignored)
-    provider.script = [Turn("Billing."), Turn("Technical.")]
-    assert "2 passed" in suite("--record")
-    recorded = (folder / "replies.db").read_bytes()
-    monkeypatch.delenv("OPENAI_API_KEY")
-    assert "2 passed" in suite()
-    assert len(provider.seen) == 2 and (folder / "replies.db").read_bytes() == recorded

@@ -16,6 +16,8 @@ outer: Hook | None = None
 """That of `continuum exec`."""
 inner: Hook | None = None
 """That of `enable`, which goes before it."""
+recording: Hook | None = None
+"""That of the pytest plugin, which goes before both."""
 _patched: dict[tuple[type, str], tuple[object, object]] = {}
 """By class and method: the original, and ours."""
 
@@ -29,7 +31,17 @@ def set_outer(hook: Hook) -> None:
 def set_inner(hook: Hook | None) -> None:
     global inner
     inner = hook
-    if inner or outer:
+    _update()
+
+
+def set_recording(hook: Hook | None) -> None:
+    global recording
+    recording = hook
+    _update()
+
+
+def _update() -> None:
+    if recording or inner or outer:
         _install()
     else:
         _remove()
@@ -63,7 +75,7 @@ def _patch(name: str, module: ModuleType) -> None:
 def _hooked(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def method(*arguments: Any, **options: Any) -> Any:
-        if hook := inner or outer:
+        if hook := recording or inner or outer:
             return replacement(hook, original, *arguments, **options)
         return original(*arguments, **options)
 
