@@ -238,7 +238,9 @@ def _print_analysis(found: Analysis, formats: list[str]) -> None:
     say("Prefix breakers" if found.breakers else "No prefix breakers were found.", "bold")
     for rank, breaker in enumerate(found.breakers, start=1):
         saving = f"{breaker.tokens_saved_if_mended:,} tokens in {breaker.requests:,} requests"
-        if breaker.cost_saved_if_mended is not None:
+        if breaker.cost_saved_if_mended == 0:
+            saving += ", but no money under this provider's rules"
+        elif breaker.cost_saved_if_mended is not None:
             saving += f", and {_dollars(breaker.cost_saved_if_mended)}"
         say(f"{rank}. {breaker.kind}: {breaker.description}; mending it saves {saving}")
         say(f"   {breaker.example}", "dim")

@@ -78,12 +78,14 @@ def analyze(
     """`model` stands in for each request's own. Counts are exact if it is "hf:..."."""
     result, spool, prices = Analysis(), Spool(), prices or Prices()
     tokenise: Tokenise = Estimator()
-    page_bytes = num_media = 0
+    page_bytes, num_media, num_others = 0, 0, 0
     for entry in log:
         request = _for_model(Logged(*entry), model)
         spool.add(request._replace(messages=(messages := [*map(_as_text, request.messages)])))
         contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
-        num_media += sum(is_media(part) for parts in contents for part in parts)
+        for part in (part for parts in contents for part in parts if part["type"] != "text"):
+            num_media += is_media(part)
+            num_others += not is_media(part)
         on_request()
     if model and model.startswith("hf:"):
         require("analyze with an hf: model", "local", "transformers", "torch")
@@ -103,6 +105,8 @@ def analyze(
         result.notes.append(
             f"Images, sounds and files, taken as {MEDIA_TOKENS:,} tokens each: {num_media:,}"
         )
+    if num_others:
+        result.notes.append(f"Parts of other types, counted as their JSON: {num_others:,}")
     result.notes += filter(None, (_price_note(name, prices) for name in result.by_model))
     prices.warn_of_unmatched()
     return result

@@ -42,7 +42,8 @@ def _json_pieces(value: Any) -> Iterator[str]:
         for item in value:
             yield from _json_pieces(item)
     else:
-        yield from _PIECE.findall(str(value))
+        is_whole = isinstance(value, float) and value.is_integer()
+        yield from _PIECE.findall(str(int(value) if is_whole else value))
     yield "<next>"
 
 

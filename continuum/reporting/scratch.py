@@ -22,6 +22,13 @@ def temporary_database(owner: object, schema: str) -> sqlite3.Connection:
     return database
 
 
+def _checked(key: object) -> object:
+    """Keys may be a log's ids."""
+    if not isinstance(key, str | bytes | int | None):
+        raise TypeError(f"an id should be text, not {key!r:.60}")
+    return key
+
+
 class DiskDict:
     """Values are plain data, and come back as copies. None stands for no value."""
 
@@ -29,11 +36,15 @@ class DiskDict:
         self._database = temporary_database(self, "CREATE TABLE items (key PRIMARY KEY, value)")
 
     def get(self, key: str | bytes | int | None) -> Any:
-        row = self._database.execute("SELECT value FROM items WHERE key = ?", (key,)).fetchone()
+        row = self._database.execute(
+            "SELECT value FROM items WHERE key = ?", (_checked(key),)
+        ).fetchone()
         return row and marshal.loads(row[0])
 
     def __setitem__(self, key: str | bytes | int, value: Any) -> None:
-        self._database.execute("REPLACE INTO items VALUES (?, ?)", (key, marshal.dumps(value)))
+        self._database.execute(
+            "REPLACE INTO items VALUES (?, ?)", (_checked(key), marshal.dumps(value))
+        )
 
     def setdefault(self, key: str | bytes | int, value: Any) -> Any:
         if (found := self.get(key)) is None:

@@ -122,7 +122,7 @@ def _read_entries(entries: Entries, reading: Reading) -> Iterator[Logged]:
                 yield request
         except InvalidRequest as error:
             raise InvalidRequest(f"line {line}: {error}") from None
-        except (*MALFORMED, RecursionError) as error:
+        except (*MALFORMED, OverflowError, RecursionError) as error:
             problem = f"{error} is missing" if type(error) is KeyError else describe(error)
             raise InvalidRequest(f"line {line}: not as in {name or 'a log'}: {problem}") from None
     if last:

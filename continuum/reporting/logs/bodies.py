@@ -39,6 +39,7 @@ _NO_OPTIONS = (
     *("api_key", "auth_token", "base_url", "extra_headers", "extra_query", "headers", "timeout"),
 )
 _OTHER_TEXTS = ("system_prompt", "system_instruction", "instructions", "preamble", "documents")
+_COUNT = re.compile(r"\d{1,12}(\.0+)?")
 _DURATION = re.compile(r"(\d+)([mh])")
 _RETENTIONS = {"in_memory": "5m", "24h": "30m"}
 """Each is an upper limit; these are the usual lifetimes under it."""
@@ -108,8 +109,8 @@ def prompt_tokens(usage: object) -> int:
         return 0
     names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
     whole = usage.get("prompt_tokens") or usage.get("promptTokenCount")
-    counts = [whole] if whole else [usage.get(name) for name in names]
-    return sum(count for count in counts if type(count) is int and count > 0)
+    counts: list[Any] = [whole] if whole else [usage.get(name) for name in names]
+    return sum(int(float(count)) for count in counts if _COUNT.fullmatch(str(count)))
 
 
 def read_body(

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from http import HTTPMethod
 from typing import IO, Any
 
 from continuum.errors import InvalidRequest
@@ -90,7 +91,8 @@ class Cassette(Reader):
     def read(self, entry: Json) -> Iterable[Logged]:
         request, response = entry["request"], entry.get("response") or {}
         api, model = api_at(request["uri"].strip())
-        if not api or request.get("method", "POST").strip().upper() != "POST":
+        method = HTTPMethod(request.get("method", "POST").strip().upper())
+        if not api or method is not HTTPMethod.POST:
             return self.skip("requests that ask for no text, such as embeddings")
         if int(response.get("status_code") or response.get("status", {}).get("code", 0)) >= 400:
             return self.skip("requests that failed")

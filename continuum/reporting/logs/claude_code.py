@@ -10,7 +10,15 @@ from collections.abc import Iterable
 
 from continuum.reporting.logs.bodies import prompt_tokens
 from continuum.reporting.logs.messages import read_message
-from continuum.reporting.logs.reader import Logged, Reader, Reading, Threads, join_replies, seconds
+from continuum.reporting.logs.reader import (
+    Logged,
+    Reader,
+    Reading,
+    Threads,
+    join_replies,
+    keyword,
+    seconds,
+)
 from continuum.reporting.scratch import DiskDict
 from continuum.wire.api import Json
 
@@ -54,7 +62,7 @@ class ClaudeCode(Reader):
         return requests
 
     def _add(self, entry: Json, uuid: str, parent: str) -> tuple[str, Iterable[Logged]]:
-        if (role := entry["type"]) not in ("user", "assistant"):
+        if (role := keyword(entry["type"])) not in ("user", "assistant"):
             return "" if entry.get("subtype") == "compact_boundary" else parent, ()
         message = entry["message"]
         if message.get("model") == "<synthetic>" or entry.get("isApiErrorMessage"):

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from continuum.reporting.logs.bodies import prompt_tokens
-from continuum.reporting.logs.reader import Logged, Reader, Reading, check, join_replies, seconds
+from continuum.reporting.logs.reader import (
+    Logged,
+    Reader,
+    Reading,
+    check,
+    join_replies,
+    keyword,
+    seconds,
+)
 from continuum.reporting.logs.responses import read_item
 from continuum.wire.api import Json
 
@@ -36,10 +44,12 @@ class Codex(Reader):
     def read(self, entry: Json) -> Iterable[Logged]:
         if "payload" not in entry:  # the first versions wrote a header, and then bare items
             self._is_old = True
-            kind = "response_item" if "type" in entry else "session_meta" if "id" in entry else ""
+            kind = (
+                "response_item" if "type" in entry else "session_meta" if "id" in entry else "state"
+            )
             entry = {"type": kind, "payload": entry}
         payload, self._has_begun = entry["payload"], True
-        match entry["type"], payload:
+        match keyword(entry["type"]), payload:
             case "session_meta", _:
                 base = payload.get("base_instructions") or payload.get("instructions")
                 base = base["text"] if isinstance(base, dict) else base

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic.alias_generators import to_camel
+from pydantic.alias_generators import to_camel, to_snake
 
 from continuum.reporting.logs.reader import (
     as_text,
@@ -40,7 +40,7 @@ def _turn(content: Any, role: str | None = None) -> list[Json]:
 
 def _tools(tool: Json) -> list[Json]:
     if "functionDeclarations" not in tool:
-        return [{"type": name} for name in tool]
+        return [{"type": to_snake(name)} for name in tool]
     return [
         tool_of(f["name"], f.get("description"), f.get("parameters", f.get("parametersJsonSchema")))
         for f in map(_camel, tool["functionDeclarations"])

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 from continuum.errors import InvalidRequest
@@ -14,6 +16,8 @@ from continuum.pipeline.call import make_call
 from continuum.reporting.scratch import DiskDict
 from continuum.wire.api import Json
 from continuum.wire.parts import tool_call
+
+_KEYWORD = re.compile(r"[a-z][a-z0-9]*([_:.-][a-z0-9]+)*")
 
 
 class Logged(NamedTuple):
@@ -104,6 +108,17 @@ def check(request: Logged) -> None:
     make_call("messages", request.messages, {**request.options, "model": "any:model"}, "").request()
     if not isinstance(request.model, str) or not request.model.isprintable():
         raise InvalidRequest(f"model should be a name, not {request.model!r:.60}")
+    lists = (m["content"] for m in request.messages if isinstance(m.get("content"), list))
+    typed = chain(request.options.get("tools") or (), *lists)
+    for kind in {each.get("type", "function") for each in typed}:
+        keyword(kind)
+
+
+def keyword(kind: str) -> str:
+    """A type may be newer than we know, but one that no API would spell so is a mistake."""
+    if not _KEYWORD.fullmatch(kind):
+        raise InvalidRequest(f"{kind!r:.60} is no type; types are spelled as in 'tool_use'")
+    return kind
 
 
 def seconds(time: object) -> float:

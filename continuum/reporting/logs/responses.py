@@ -11,6 +11,7 @@ from continuum.reporting.logs.reader import (
     given,
     image_part,
     join_replies,
+    keyword,
     result_of,
     text_part,
     tool_of,
@@ -49,7 +50,7 @@ def _content(content: Any) -> Any:
 
 
 def read_item(item: Json) -> list[Json]:
-    kind = item.get("type") or "message"
+    kind = keyword(item.get("type") or "message")
     if kind == "message":
         own = given(item, "type", "id", "status", "phase")
         return [own | {"role": item["role"], "content": _content(item.get("content"))}]
