@@ -17,6 +17,7 @@ from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
 from continuum.wire.api import Api, Json
 from continuum.wire.chat import CHAT, COMPLETIONS
+from continuum.wire.schemas import subschemas
 
 if TYPE_CHECKING:
     import httpx2
@@ -34,6 +35,8 @@ class OpenAIBackend(RemoteBackend):
     Replies are streamed from the server unless `streams` is False, which lets a call be cancelled
     and a fan-out start sooner.
     """
+
+    _api = CHAT
 
     def __init__(
         self,
@@ -55,14 +58,13 @@ class OpenAIBackend(RemoteBackend):
         body: Json = {**request.options, "model": request.model}
         if request.prompt is None:
             api = CHAT
-            body["messages"] = [
-                {name: value for name, value in message.items() if name != "thinking_blocks"}
-                for message in request.messages
-            ]
+            body["messages"] = [*map(_message, request.messages)]
         else:
             api, body["prompt"] = COMPLETIONS, request.prompt
         if type(top := body.get("logprobs")) is int and api is CHAT:
             body |= {"logprobs": True, "top_logprobs": top}
+        if context.format_class:
+            body["response_format"] = _strict(body["response_format"], context.format_class)
         if self._streams:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         if request.draw is not None and has_seed(body):
@@ -71,6 +73,9 @@ class OpenAIBackend(RemoteBackend):
         is_baseline = context.policy.kind is ReusePolicyKind.NEVER
         prefixes = [] if is_baseline else _prefixes(body, api, context.namespace)
         return self._events(api, body, prefixes, context.cancellation)
+
+    def _rests_on_state(self, body: Json) -> bool:
+        return CHAT.rests_on_state(body)
 
     def _connect(self) -> Any:
         require("the openai backend", "openai")
@@ -102,6 +107,25 @@ class OpenAIBackend(RemoteBackend):
         )
         response: httpx2.Response = stream.response
         return response
+
+
+def _message(message: Json) -> Json:
+    """Without Anthropic's blocks, and with the reasoning under the one name that it came by."""
+    unsent = ["thinking_blocks", "content_blocks"]
+    if message.get("reasoning"):
+        unsent.append("reasoning_content")
+    return {name: value for name, value in message.items() if name not in unsent}
+
+
+def _strict(wanted: Json, model: Any) -> Json:
+    """As the SDK's `parse` sends a class, unless it has a dict, which strict mode refuses."""
+    require("the openai backend", "openai")
+    import openai
+
+    schema = openai.pydantic_function_tool(model)["function"]["parameters"]
+    if any(each.get("additionalProperties") for each in subschemas(schema)):
+        return wanted
+    return wanted | {"json_schema": wanted["json_schema"] | {"schema": schema, "strict": True}}
 
 
 def _prefixes(body: Json, api: Api, namespace: str) -> list[bytes]:

@@ -24,7 +24,7 @@ from continuum.calls import Delta
 from continuum.concurrency import Cancellation, ForkSafe
 from continuum.errors import BackendError, ContinuumError, InvalidRequest, describe
 from continuum.keys import digest
-from continuum.protocols import Backend, Events, Facts
+from continuum.protocols import Events, Facts, HostedBackend
 from continuum.sizes import check_count
 from continuum.wire.api import MALFORMED, Api, Json, StreamError
 from continuum.wire.endpoints import endpoint_identity, finished, keyed_fields
@@ -41,7 +41,9 @@ _SIGNS = {
 """Reasoning models refuse our default temperature, and OpenAI's the older name of the limit."""
 
 
-class RemoteBackend(ForkSafe, Backend):
+class RemoteBackend(ForkSafe, HostedBackend):
+    _api: Api
+
     def __init__(
         self,
         base_url: str,
@@ -74,6 +76,20 @@ class RemoteBackend(ForkSafe, Backend):
 
     def identify(self, model: str, facts: Facts, offline: bool) -> str:
         return digest(endpoint_identity(self._base_url, model), self._settings).hex()
+
+    def is_finished(self, response: Json) -> bool:
+        return self._api.is_finished(response)
+
+    def rests_on_state(self, model: str, request: Json) -> bool:
+        body = {**request["options"], "model": model, "messages": request.get("messages")}
+        try:
+            return self._rests_on_state(body)
+        except MALFORMED:  # it is about to be refused by name
+            return False
+
+    @abstractmethod
+    def _rests_on_state(self, body: Json) -> bool:
+        """Of a request in OpenAI's style."""
 
     @abstractmethod
     def _connect(self) -> Any:

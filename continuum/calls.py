@@ -53,6 +53,7 @@ class Reason(enum.StrEnum):
     EVICTED = "evicted"
     EXPIRED = "expired"
     DAMAGED = "damaged"
+    UNFINISHED = "unfinished"
     SAMPLED = "sampled"
     POLICY = "policy"
     NO_CHECKPOINT = "no_checkpoint"
@@ -72,6 +73,7 @@ _MEANINGS = {
     Reason.EVICTED: "miss: evicted to keep within the budget",
     Reason.EXPIRED: "miss: expired",
     Reason.DAMAGED: "miss: the stored entry was damaged",
+    Reason.UNFINISHED: "miss: the stored reply is not known to be a finished one",
     Reason.SAMPLED: "miss: sampled; pass a seed or a draw, or open with sampled='replay'",
     Reason.POLICY: "miss: not used, by policy",
     Reason.NO_CHECKPOINT: "miss: no checkpoint where the cached prefix ends",
@@ -280,7 +282,7 @@ class Reply:
     def message(self) -> Message:
         """The reply as the next entry of the history."""
         message: Message = {"role": "assistant", "content": self.text}
-        if self.reasoning:
+        if self.reasoning and "reasoning" not in (self.message_fields or ()):
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
             message["content"] = self.text or None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from continuum.calls import Delta, Reason, Reply, Request
 from continuum.concurrency import Cancellation
@@ -37,6 +38,8 @@ class Probe:
     hybrid: bool = False
     miss: Reason = Reason.FIRST_SEEN
     """Why there are no pages, if there are none."""
+    diagnosis: str = ""
+    """Why a provider's cache missed, in its own words."""
 
 
 class StateStore(Protocol):
@@ -71,6 +74,8 @@ class Context(NamedTuple):
     """Whether anyone reads the deltas."""
     stored_replies: Callable[[], Sequence[StoredReply]] | None = tuple
     """The namespace's newest, less their requests, for drafts; None if it is to leave no trace."""
+    format_class: type | None = None
+    """The pydantic class that `response_format` was made from."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,3 +125,15 @@ class Backend(Protocol):
     def foresee(self, model: str, context: Context) -> None:
         """Hears that `context.forecast` has changed. At the end of its run it is empty."""
         return
+
+
+class HostedBackend(Backend):
+    """One for a provider, not all of whose replies may be stored."""
+
+    @abstractmethod
+    def rests_on_state(self, model: str, request: dict[str, Any]) -> bool:
+        """Whether the answer to a canonical request depends on what the provider keeps or runs."""
+
+    @abstractmethod
+    def is_finished(self, response: dict[str, Any]) -> bool:
+        """Of a reply's `raw`: whether it is known to be no failure."""

@@ -15,13 +15,16 @@ from continuum.errors import BackendError, InvalidRequest
 from continuum.extras import require
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
-from continuum.wire.api import Api, Json
+from continuum.wire.api import MALFORMED, Api, Json
 from continuum.wire.messages import MESSAGES
+from continuum.wire.schemas import subschemas
 
 if TYPE_CHECKING:
     import httpx2
 
 ANTHROPIC_URL = "https://api.anthropic.com"
+_REFUSED_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_REFUSED_KEYWORDS |= {"minLength", "maxLength", "maxItems", "uniqueItems", "oneOf"}
 
 
 class AnthropicBackend(RemoteBackend):
@@ -30,6 +33,8 @@ class AnthropicBackend(RemoteBackend):
     A breakpoint can only follow a whole block, so a text whose start will come again is sent as
     two blocks, cut at a line break. With `split_text=False` blocks go as they were given.
     """
+
+    _api = MESSAGES
 
     def __init__(
         self,
@@ -58,7 +63,15 @@ class AnthropicBackend(RemoteBackend):
                 with suppress(InvalidRequest):  # it will fail in its turn
                     coming.append(translate(foreseen))
             prefixes = self._breakpoints.place(body, coming, context.namespace)
-        return self._events(MESSAGES, body | {"stream": True}, prefixes, context.cancellation)
+        if "response_format" in request.options and "format" in body.get("output_config", ()):
+            wanted = body["output_config"]["format"]
+            wanted["schema"] = _accepted(wanted["schema"], context.format_class)
+        body["stream"] = body["max_tokens"] != 0  # Anthropic does not stream an empty reply
+        return self._events(MESSAGES, body, prefixes, context.cancellation)
+
+    def _rests_on_state(self, body: Json) -> bool:
+        tools = [tool for tool in body.get("tools", ()) if "function" not in tool]
+        return MESSAGES.rests_on_state(body | {"tools": tools})
 
     def _connect(self) -> Any:
         require("the anthropic backend", "anthropic")
@@ -88,3 +101,14 @@ class AnthropicBackend(RemoteBackend):
         )
         response: httpx2.Response = call.__enter__().http_response
         return response
+
+
+def _accepted(schema: Json, model: Any) -> Json:
+    """As the SDK's `parse` sends a class: bounds move into the descriptions."""
+    if model or any(each.keys() & _REFUSED_KEYWORDS for each in subschemas(schema)):
+        require("the anthropic backend", "anthropic")
+        import anthropic
+
+        with suppress(*MALFORMED):  # the provider's own error will name the cause
+            return anthropic.transform_schema(model or schema)
+    return schema

@@ -10,8 +10,11 @@ import orjson
 from continuum.calls import Message, Request
 from continuum.errors import InvalidRequest
 from continuum.wire.api import MALFORMED, Json
+from continuum.wire.messages import THINKING
 
 DEFAULT_MAX_TOKENS = 4096
+EMPTY_TURN = "(empty)"
+"""Stands for a user's turn that has only white space, which Anthropic refuses."""
 
 _NEUTRAL: Json = {"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}}
 _NEUTRAL |= {"logprobs": False, "top_logprobs": 0, "store": False}
@@ -28,8 +31,6 @@ def translate(request: Request) -> Json:
     for name, neutral in _NEUTRAL.items():
         if body.pop(name, neutral) != neutral:
             raise InvalidRequest(f"Anthropic implements {name!r} only as {neutral!r}")
-    if b'"authorization_token"' in orjson.dumps(body.get("mcp_servers")):
-        raise InvalidRequest("a token in 'mcp_servers' would be stored; use a wrapped client")
     for what, step in _STEPS.items():
         try:
             step(body)
@@ -127,20 +128,41 @@ def _conversation(messages: list[Message]) -> tuple[list[Json], list[Json]]:
                 result = {"type": "tool_result", "tool_use_id": message["tool_call_id"]}
                 blocks = [result | {"content": blocks}]
             elif role == "assistant":
-                calls = [_tool_use(call) for call in message.get("tool_calls") or ()]
-                blocks = [*map(dict, message.get("thinking_blocks") or ()), *blocks, *calls]
+                blocks = _said(message, blocks, where)
         except InvalidRequest:
             raise
         except MALFORMED as error:
             raise InvalidRequest(f"{where} cannot be sent to Anthropic: {error!r:.120}") from None
         if blocks:
             blocks[-1] |= _marker(message)
+        if blocks or role == "user":
             # A later instruction keeps its place, so that the prefix before it stays cached.
             role = "assistant" if role == "assistant" else "user"
             if not turns or turns[-1]["role"] != role:
                 turns.append({"role": role, "content": []})
             turns[-1]["content"] += blocks
+    turns = turns or [{"role": "user", "content": []}]
+    for turn in turns:
+        if turn["role"] == "user":  # results must come before any text, such as an instruction
+            turn["content"].sort(key=lambda block: block["type"] != "tool_result")
+            turn["content"] = turn["content"] or [{"type": "text", "text": EMPTY_TURN}]
+    if turns[-1]["role"] == "assistant" and (last := turns[-1]["content"][-1])["type"] == "text":
+        last["text"] = last["text"].rstrip()  # a reply that is begun must not end in white space
     return system, turns
+
+
+def _said(message: Message, texts: list[Json], where: str) -> list[Json]:
+    """The reply's own blocks in their order, unless the caller has edited its message."""
+    thinking = [*map(dict, message.get("thinking_blocks") or ())]
+    calls = [_tool_use(call) for call in message.get("tool_calls") or ()]
+    own = message.get("content_blocks") or []
+    own_calls = [(b["id"], b["name"], b["input"]) for b in own if b["type"] == "tool_use"]
+    is_unedited = (
+        [block for block in own if block["type"] in THINKING] == thinking
+        and own_calls == [(call["id"], call["name"], call["input"]) for call in calls]
+        and "".join(b["text"] for b in own if b["type"] == "text") == (message.get("content") or "")
+    )
+    return _blocks(own, where) if own and is_unedited else [*thinking, *texts, *calls]
 
 
 def _tool_use(call: Json) -> Json:
@@ -153,7 +175,13 @@ def _blocks(content: Any, where: str) -> list[Json]:
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or ()
     if not all(isinstance(part, dict) and "type" in part for part in parts):
         raise InvalidRequest(f"{where} must be text or a list of parts")
-    return [_block(part) for part in parts if part["type"] != "text" or part["text"]]
+    blocks: list[Json] = []
+    for part in parts:
+        if part["type"] != "text" or part["text"].strip():
+            blocks.append(_block(part))
+        elif blocks and blocks[-1]["type"] == "text":  # white space alone is refused
+            blocks[-1] |= {"text": blocks[-1]["text"] + part["text"], **_marker(part)}
+    return blocks
 
 
 def _block(part: Json) -> Json:

@@ -23,6 +23,18 @@ class NodeEvent:
 
 
 @dataclass(frozen=True, slots=True)
+class FailureEvent:
+    """An LLM call that ended with an error, and so has no record."""
+
+    name: str
+    model: str
+    is_chat: bool
+    started_at: float
+    seconds: float
+    error: Exception
+
+
+@dataclass(frozen=True, slots=True)
 class RunEvent:
     """A run of a graph."""
 
@@ -62,6 +74,9 @@ class ReuseObserver:
 
     def on_reply(self, request: Request, reply: Reply) -> None:
         """A call has its reply, from whichever tier; `reply.step` is its record."""
+
+    def on_failure(self, event: FailureEvent) -> None:
+        """A call has no reply, alone or in a graph."""
 
     def on_node(self, event: NodeEvent) -> None:
         """A node, or a single call, has ended."""

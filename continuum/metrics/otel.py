@@ -9,10 +9,19 @@ from typing import Any
 from opentelemetry import context, metrics, trace
 
 from continuum.calls import Reply, Request, ReuseStepRecord, TierLookup
-from continuum.metrics.observer import NodeEvent, ReuseObserver, RunEvent
+from continuum.errors import BackendError, Rejected
+from continuum.metrics.observer import FailureEvent, NodeEvent, ReuseObserver, RunEvent
 
 _REQUEST_OPTIONS = ("max_tokens", "temperature", "top_p", "top_k", "seed")
-_PROVIDERS = {"hf": "huggingface"}
+_PROVIDERS = {"hf": "huggingface", "gemini": "gcp.gen_ai", "bedrock": "aws.bedrock"}
+_PROVIDERS |= {"mistral": "mistral_ai"}
+_INFERENCE = "gen_ai.client.inference"
+_TOTALS = ("input_tokens", "output_tokens")
+_SHARES = {
+    "cache_read.input_tokens": ("prompt_tokens_details", "cached_tokens"),
+    "cache_write.input_tokens": ("prompt_tokens_details", "cache_write_tokens"),
+    "reasoning.output_tokens": ("completion_tokens_details", "reasoning_tokens"),
+}
 
 
 class OpenTelemetryObserver(ReuseObserver):
@@ -28,8 +37,15 @@ class OpenTelemetryObserver(ReuseObserver):
         self._captures_content = capture_content
         self._tracer = trace.get_tracer("continuum", tracer_provider=tracer_provider)
         meter = metrics.get_meter("continuum", meter_provider=meter_provider)
-        self._duration = meter.create_histogram("gen_ai.client.operation.duration", "s")
-        self._usage = meter.create_histogram("gen_ai.client.token.usage", "{token}")
+        self._duration = meter.create_histogram(f"{_INFERENCE}.duration", "s")
+        self._usage = {
+            name: meter.create_counter(f"{_INFERENCE}.usage.{name}", "{token}")
+            for name in (*_TOTALS, *_SHARES)
+        }
+        self._sizes = {
+            name: meter.create_histogram(f"{_INFERENCE}.operation.{name}", "{token}")
+            for name in _TOTALS
+        }
         self._lookups = meter.create_counter("continuum.lookups", "{lookup}", "Checks of a tier")
         self._saved = meter.create_counter(
             "continuum.tokens.saved", "{token}", "Prompt tokens reused"
@@ -62,19 +78,13 @@ class OpenTelemetryObserver(ReuseObserver):
         )
 
     def on_reply(self, request: Request, reply: Reply) -> None:
-        step, provider = reply.step, reply.step.model.partition(":")[0]
-        operation = "chat" if request.prompt is None else "text_completion"
-        common = {
-            "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
-            "gen_ai.request.model": request.model,
-            "continuum.served_by": step.served_by,
-        }
+        step = reply.step
+        name, common = _operation(step.model, is_chat=request.prompt is None)
+        common["continuum.served_by"] = step.served_by
         self._duration.record(step.seconds, common)
         self._saved.add(step.tokens_saved, {**common, "continuum.tier": step.tier})
         if step.served_by == "backend":  # a stored reply uses no tokens
-            self._usage.record(step.total_tokens, {**common, "gen_ai.token.type": "input"})
-            self._usage.record(step.output_tokens, {**common, "gen_ai.token.type": "output"})
+            self._count_tokens(reply, common)
         attributes: dict[str, Any] = {
             **common,
             **{
@@ -107,13 +117,33 @@ class OpenTelemetryObserver(ReuseObserver):
             output = _message(reply.message) | {"finish_reason": reply.finish_reason}
             attributes["gen_ai.input.messages"] = json.dumps(list(map(_message, request.messages)))
             attributes["gen_ai.output.messages"] = json.dumps([output])
-        self._span(f"{operation} {request.model}", trace.SpanKind.CLIENT, attributes, step)
+        self._span(name, trace.SpanKind.CLIENT, attributes, step)
+
+    def _count_tokens(self, reply: Reply, common: dict[str, str]) -> None:
+        counts = {
+            "input_tokens": reply.step.total_tokens,
+            "output_tokens": reply.step.output_tokens,
+        }
+        for name, count in counts.items():
+            self._sizes[name].record(count, common)
+        for name, (details, field) in _SHARES.items():
+            if count := (reply.usage.get(details) or {}).get(field, 0):
+                counts[name] = count
+        for name, count in counts.items():
+            self._usage[name].add(count, {**common, "gen_ai.token.modality": "unknown"})
+
+    def on_failure(self, event: FailureEvent) -> None:
+        name, common = _operation(event.model, event.is_chat)
+        self._duration.record(event.seconds, {**common, "error.type": _error_type(event.error)})
+        self._span(
+            name, trace.SpanKind.CLIENT, {**common, "continuum.step.name": event.name}, event
+        )
 
     def on_node(self, event: NodeEvent) -> None:
         if event.kind == "tool":
             attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": event.name}
             self._span(f"execute_tool {event.name}", trace.SpanKind.INTERNAL, attributes, event)
-        elif event.error:
+        elif event.error and (event.kind != "llm" or isinstance(event.error, Rejected)):
             attributes = {"continuum.step.name": event.name}
             self._span(f"{event.kind} {event.name}", trace.SpanKind.INTERNAL, attributes, event)
 
@@ -122,7 +152,7 @@ class OpenTelemetryObserver(ReuseObserver):
         name: str,
         kind: trace.SpanKind,
         attributes: dict[str, Any],
-        ended: NodeEvent | ReuseStepRecord,
+        ended: NodeEvent | FailureEvent | ReuseStepRecord,
     ) -> None:
         start_ns = int(ended.started_at * 1e9)
         span = self._tracer.start_span(name, kind=kind, attributes=attributes, start_time=start_ns)
@@ -130,10 +160,26 @@ class OpenTelemetryObserver(ReuseObserver):
         span.end(start_ns + int(ended.seconds * 1e9))
 
 
+def _operation(model: str, is_chat: bool) -> tuple[str, dict[str, str]]:
+    """A call's span's name, and the attributes that its metrics have too."""
+    provider, _, name = model.partition(":")
+    operation = "chat" if is_chat else "text_completion"
+    return f"{operation} {name}", {
+        "gen_ai.operation.name": operation,
+        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+        "gen_ai.request.model": name,
+    }
+
+
+def _error_type(error: BaseException) -> str:
+    """The provider's status, or the class. Not the message, which may quote the prompt."""
+    status = error.status if isinstance(error, BackendError) else None
+    return str(status or type(error).__name__)
+
+
 def _mark_failure(span: trace.Span, error: BaseException | None) -> None:
-    """Only the type: a message may quote the prompt."""
     if error is not None:
-        span.set_attribute("error.type", type(error).__name__)
+        span.set_attribute("error.type", _error_type(error))
         span.set_status(trace.StatusCode.ERROR)
 
 

@@ -55,6 +55,10 @@ class Call:
     on_dispatch: Callable[[], object] = tuple
     """Tells a graph that the call has its place in a line."""
     is_embedding: bool = False
+    format_class: type | None = None
+    rests_on_state: bool = False
+    """On the provider's. Such a request may hold a tool's token, so nothing of it is kept."""
+    is_finished: Callable[[dict[str, Any]], bool] | None = None
     waits: bool = True
     backend: Backend | str | None = None
     """See `Foreign`."""
@@ -68,7 +72,10 @@ class Call:
         if self.backend is None:  # else it is in a provider's own shape, and theirs to judge
             from continuum.validation import validate
 
-            validate(body)
+            only_warms = self.rests_on_state and body["options"].get("max_tokens") == 0
+            validate(
+                body | {"options": body["options"] | {"max_tokens": 1}} if only_warms else body
+            )
         prompt = body.get("prompt")
         as_messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else []
         messages = body.get("messages", as_messages)
@@ -91,6 +98,8 @@ class Foreign(NamedTuple):
     """Whether it takes turns with identical calls. Who holds one miss must not wait for another."""
     site: str | None = None
     """Where the user's code made it, if that is not on the stack of the lookup."""
+    is_finished: Callable[[dict[str, Any]], bool] | None = None
+    """Of a reply's `raw`. One that fails this is neither stored nor served."""
 
 
 def make_call(
@@ -118,13 +127,15 @@ def make_call(
     model = ours.pop("model", None)
     if not isinstance(model, str):
         raise InvalidRequest(f"model must be 'backend:name', not {model!r:.80}")
-    if "response_format" in theirs:
-        theirs["response_format"] = plain_format(theirs["response_format"])
+    if (given_format := theirs.get("response_format")) is not None:
+        theirs["response_format"] = plain_format(given_format)
     is_respelled = False
     if kind == "messages" and isinstance(content, list | tuple):
         content = spelled = inline_images(content)
         is_respelled = any(one_spelling(message) is not message for message in spelled)
     call = _assemble(model, kind, content, theirs, ours, namespace)
+    if isinstance(given_format, type):
+        call.format_class = given_format
     if is_respelled or ignored:
         content = [*map(one_spelling, spelled)] if is_respelled else content
         keyed = ignored.without(theirs) if ignored else theirs
@@ -139,7 +150,7 @@ def make_foreign_call(
     ours = {n: v for n, v in options.items() if n in _RULES and v is not None}
     theirs = {name: value for name, value in foreign.options.items() if value is not None}
     call = _assemble(foreign.model, foreign.kind, foreign.content, theirs, ours, namespace)
-    call.backend, call.waits = foreign.backend, foreign.waits
+    call.backend, call.waits, call.is_finished = foreign.backend, foreign.waits, foreign.is_finished
     if ignored and (keyed := ignored.without(theirs)) != theirs:
         call.keyed_body = canonical_request(foreign.kind, foreign.content, keyed)
         if isinstance(foreign.backend, str):  # its caller sends it, so no label need be kept

@@ -45,7 +45,8 @@ def state_lookups(
     else:
         pages = checkpoint = (Reason.UNAVAILABLE, "no room to restore it")
     recurrent = TierLookup(Tier.GDN_STATE, *checkpoint) if state.hybrid else _DENSE
-    return TierLookup(Tier.PREFIX_KV, *pages), recurrent
+    detail = "; ".join(filter(None, (pages[1], state.diagnosis)))
+    return TierLookup(Tier.PREFIX_KV, pages[0], detail), recurrent
 
 
 def cache_miss(

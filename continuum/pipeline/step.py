@@ -7,18 +7,20 @@ import time
 from dataclasses import replace
 from functools import partial
 
+import orjson
+
 from continuum.calls import Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, InvalidRequest, Rejected, describe, warn
 from continuum.keys import exact
 from continuum.metrics.money import find_price, set_costs
-from continuum.metrics.observer import NodeEvent
+from continuum.metrics.observer import FailureEvent, NodeEvent
 from continuum.pipeline.call import Call
 from continuum.pipeline.reasons import cache_miss, state_lookups
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.similar import Similar
 from continuum.policy import CacheMode, ReusePolicy, ReusePolicyKind
-from continuum.protocols import Context, Events, Finished, Probe
+from continuum.protocols import Context, Events, Finished, HostedBackend, Probe
 from continuum.stored import LoggedStep, StoredReply, reply_key
 from continuum.tiers.inflight import Claim
 from continuum.tiers.question import Outcome
@@ -59,11 +61,15 @@ class Step:
         self._has_ended, self._missed_at = False, 0.0
         self._outcome: Outcome | None = None
         self._lookups: dict[Tier, TierLookup] = {}
+        self._parsed: tuple[StoredReply, Reply] | None = None
 
     def look_up(self) -> Reply | None:
         runtime, call, is_replay = self._runtime, self._call, self._mode is CacheMode.ONLY
         self._origin = origin = runtime.origin(call.namespace, call.moment)
         self._backend, identity = runtime.models.resolve(call.model, is_replay, call.backend)
+        if isinstance(hosted := self._backend, HostedBackend):
+            call.is_finished, name = hosted.is_finished, call.model.partition(":")[2]
+            call.rests_on_state = hosted.rests_on_state(name, orjson.loads(call.body))
         self._context = make_context(runtime, call, identity, self._cancellation)
         self._similar = Similar.attached(runtime, call, identity)
         self._choose_tiers(is_stored=self._choose_draw())
@@ -115,11 +121,14 @@ class Step:
 
     def _choose_tiers(self, is_stored: bool) -> None:
         mode, is_never = self._mode, self._runtime.policy.kind is ReusePolicyKind.NEVER
+        is_stored = is_stored and not self._call.rests_on_state
         self._reads = is_stored and mode.reads_replies and not is_never
         self._writes = is_stored and mode.writes_replies
         if not self._reads:
             is_sampled = not is_stored and mode.reads_replies
             miss = (Reason.SAMPLED, "") if is_sampled else (Reason.POLICY, f"cache='{mode}'")
+            if self._call.rests_on_state:
+                miss = Reason.NOT_APPLICABLE, "the request rests on state that the provider keeps"
             for tier, attached in ((Tier.MEMO, self._memo), (Tier.SEMANTIC, self._similar)):
                 if attached is not None:
                     self._lookups[tier] = TierLookup(tier, *miss)
@@ -156,10 +165,17 @@ class Step:
             return Reason.EXPIRED
         if call.accept and self._objection(Reply.from_json(entry.reply)):
             return Reason.REJECTED
-        return None
+        self._parsed = entry, Reply.from_json(entry.reply)
+        # Earlier versions stored such replies.
+        return Reason.UNFINISHED if self._may_be_failure(self._parsed[1]) else None
+
+    def _may_be_failure(self, reply: Reply) -> bool:
+        is_finished = self._call.is_finished
+        return bool(is_finished and reply.raw and not is_finished(reply.raw))
 
     def _served(self, entry: StoredReply, tier: Tier, prompt: Request | bytes) -> Reply:
-        reply, state = Reply.from_json(entry.reply), None
+        parsed, state = self._parsed, None
+        reply = parsed[1] if parsed and parsed[0] is entry else Reply.from_json(entry.reply)
         if self._backend and prompt:
             state = self._backend.probe(self._call.model.partition(":")[2], prompt, self._context)
         step = self._new_record(reply, state, None)
@@ -177,7 +193,12 @@ class Step:
         stored = None if self._mode is CacheMode.OFF else self._newest_replies
         layers = self._runtime.layers if self._context.layers else None
         own_layers = layers.for_origin(replace(self._origin, key=b"")) if layers else None
-        context = self._context._replace(streams=streams, stored_replies=stored, layers=own_layers)
+        context = self._context._replace(
+            streams=streams,
+            stored_replies=stored,
+            layers=own_layers,
+            format_class=self._call.format_class,
+        )
         return self._backend.submit(request, context)
 
     def commit(self, finished: Finished) -> Reply:
@@ -190,6 +211,9 @@ class Step:
             raise BackendError(f"the reply of {self._call.model!r} is not JSON: {error}") from None
         reply = Reply.from_json(payload)  # exactly what a later hit will give
         objection = self._call.accept and self._objection(Reply.from_json(payload))
+        if self._may_be_failure(reply):
+            self._writes = False
+            self._give_back_draw()
         if self._writes and not objection:
             self._origin.run(partial(self._publish, reply, payload, finished.prompt_ids, seconds))
         self._new_record(reply, finished.state, finished)
@@ -203,16 +227,19 @@ class Step:
     def end(self, error: BaseException | None = None) -> None:
         """May be repeated, also after it was interrupted."""
         runtime = self._runtime
-        # A call that failed has drawn nothing: its retry takes the same number.
-        numbered, self._numbered = self._numbered, None
-        if numbered:
-            runtime.draws.give_back(*numbered)
+        self._give_back_draw()
         if self.claim.key:
             runtime.in_flight.release(self.claim)
         runtime.active.pop(self, None)
         has_ended, self._has_ended = self._has_ended, True
         if not has_ended and isinstance(error, Exception):
             self._report(time.perf_counter() - self._began, None, error)
+
+    def _give_back_draw(self) -> None:
+        """A call that failed has drawn nothing: its retry takes the same number."""
+        numbered, self._numbered = self._numbered, None
+        if numbered:
+            self._runtime.draws.give_back(*numbered)
 
     def _succeed(self, reply: Reply) -> Reply:
         self._numbered, self._has_ended = None, True
@@ -232,10 +259,17 @@ class Step:
         self, seconds: float, step: ReuseStepRecord | None, error: Exception | None
     ) -> None:
         """A single call is a run of one node. A graph reports its nodes itself."""
-        if self._runtime.observer and self._call.path is None:
-            started_at = time.time() - (time.perf_counter() - self._began)
-            event = NodeEvent(self._call.name, "llm", started_at, seconds, step, error)
-            self._runtime.tell_observer("on_node", event)
+        runtime, call = self._runtime, self._call
+        if not runtime.observer:
+            return
+        started_at = time.time() - (time.perf_counter() - self._began)
+        if error and not isinstance(error, Rejected):
+            is_chat = call.body.startswith(b'{"messages"')
+            failure = FailureEvent(call.name, call.model, is_chat, started_at, seconds, error)
+            runtime.tell_observer("on_failure", failure)
+        if call.path is None:
+            event = NodeEvent(call.name, "llm", started_at, seconds, step, error)
+            runtime.tell_observer("on_node", event)
 
     def _newest_replies(self) -> list[StoredReply]:
         memo, namespace = self._memo, self._call.namespace
@@ -299,7 +333,7 @@ class Step:
         runtime, call, identity = self._runtime, self._call, self._context.identity
         listed = getattr(self._backend, "has_listed_prices", True)
         set_costs(reply.step, find_price(runtime.prices, reply.step, reply, listed))
-        leaves_trace = self._mode is not CacheMode.OFF
+        leaves_trace = self._mode is not CacheMode.OFF and not call.rests_on_state
         if runtime.memory_graph and leaves_trace:
             runtime.memory_graph.link(
                 self._key, call.sources, call.namespace, identity, self._origin

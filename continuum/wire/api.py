@@ -202,7 +202,7 @@ class Api(ABC):
         """With the response as its `raw`. Raises one of `MALFORMED` if it is no finished answer."""
 
     def is_finished(self, response: Json) -> bool:
-        """Of one that `read_reply` took: whether its reason to end is known to be no failure."""
+        """Of one that `read_reply` took: whether it is surely no failure, and may be stored."""
         return True
 
     def hit_headers(self, reply: Reply) -> dict[str, str]:

@@ -107,7 +107,7 @@ class InvokeMessages(Invoke):
         return MESSAGES.read_reply(response)
 
     def render_reply(self, response: Json) -> bytes:
-        return orjson.dumps(_message(response))
+        return MESSAGES.render_reply(_message(response))
 
     def render_stream(self, response: Json, body: Json) -> Iterator[Json]:
         *events, last = MESSAGES.render_stream(_message(response), body)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 
 import orjson
 
@@ -44,6 +45,8 @@ class ChunkAssembler:
         self.response: Json = {"choices": []}
         self.has_ended = False
         self._choices: dict[int, Json] = {}
+        self._given_indexes: dict[int, list[int | None]] = {}
+        """For each choice, the `index` that the server gave to each of its tool calls."""
 
     def push(self, data: str) -> Delta:
         """Of the first choice."""
@@ -59,10 +62,13 @@ class ChunkAssembler:
             choice = self._choices.get(index) or self._choices.setdefault(index, {"index": index})
             if "delta" in piece or "text" not in piece:  # some servers send both
                 said = piece.pop("delta", None) or {}
+                pieces = said.pop("tool_calls") if said.get("tool_calls") else ()
                 if (message := choice.get("message")) and message["role"]:
                     merge(message, said)
                 else:
                     merge(choice, {"message": {"role": "assistant", **said}})
+                if pieces:
+                    said["tool_calls"] = [self._add_to_call(choice, one) for one in pieces]
             else:
                 said = {"content": piece["text"]}
             if "text" in piece or piece.get("logprobs") is not None:
@@ -75,16 +81,47 @@ class ChunkAssembler:
         calls = tuple(first.get("tool_calls") or ())
         return Delta(_text(first.get("content")), _reasoning(first), calls)
 
+    def _add_to_call(self, choice: Json, piece: Json) -> Json:
+        """Returns the piece with its call's position as its `index`, which not all servers give."""
+        calls = choice["message"]["tool_calls"] = choice["message"].get("tool_calls") or []
+        indexes = self._given_indexes.setdefault(choice["index"], [])
+        index, id = piece.pop("index", None), piece.get("id")
+        fitting = [n for n, given in enumerate(indexes) if index in (None, given)]
+        named = [n for n in fitting if id and calls[n].get("id") == id]
+        position = (named or fitting or [len(calls)])[-1]
+        is_certain = bool(named) and index is not None
+        if not fitting or (not is_certain and _begins_another(calls[position], piece)):
+            position = len(calls)
+            calls.append({})
+            indexes.append(index)
+        merge(calls[position], piece)
+        return {**piece, "index": position}
+
     def _end(self) -> None:
         self.has_ended = True
         self.response["choices"] = [choice for _, choice in sorted(self._choices.items())]
         if self.response.get("object") != "text_completion":
             self.response["object"] = "chat.completion"
-        for choice in self._choices.values():
-            if not choice.get("finish_reason"):
-                raise ValueError("the stream ended with no finish_reason")
-            for call in choice.get("message", {}).get("tool_calls") or ():
-                call.pop("index", None)
+
+
+def _begins_another(call: Json, piece: Json) -> bool:
+    """It has another id, or names a function when the call's arguments are whole."""
+    if call.get("id") and piece.get("id") and call["id"] != piece["id"]:
+        return True
+    held, new = call.get("function") or {}, piece.get("function") or {}
+    if (
+        new.get("name")
+        and held.get("name")
+        and (new["name"] != held["name"] or new.get("arguments"))
+    ):
+        with suppress(ValueError):
+            return isinstance(orjson.loads(held.get("arguments") or ""), dict)
+    return False
+
+
+def _names_its_calls(choice: Json) -> bool:
+    calls = (choice.get("message") or {}).get("tool_calls") or ()
+    return all((call.get("function") or call.get("custom") or {}).get("name") for call in calls)
 
 
 def _update(whole: Json, piece: Json) -> None:
@@ -156,7 +193,8 @@ class _Translation:
         }
 
     def whole(self, reply: Reply) -> Json:
-        said = self._saying("message", reply.message, reply.finish_reason)
+        thought = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+        said = self._saying("message", reply.message | thought, reply.finish_reason)
         return said | {"usage": self._usage(reply)}
 
     def opening(self) -> Iterator[object]:
@@ -191,13 +229,12 @@ class Chat(Api):
 
     def rests_on_state(self, body: Json) -> bool:
         messages = body.get("messages") or ()
+        tools = (tool for holder in (body, *messages) for tool in holder.get("tools") or ())
         return (
             any(body.get(name) is not None for name in ("web_search_options", "data_sources"))
             or any(body.get(name) for name in ("plugins", "search_parameters", "enable_search"))
             or str(body.get("model")).endswith(":online")
-            or any(
-                tool.get("type") not in ("function", "custom") for tool in body.get("tools") or ()
-            )
+            or any(tool.get("type", "function") not in ("function", "custom") for tool in tools)
             or any(message.get("audio") for message in messages)
             or names_a_file(messages)
         )
@@ -231,18 +268,23 @@ class Chat(Api):
             raise ValueError("the response reports an error")
         message = first["message"] if "message" in first else {"content": first["text"]}
         carried = {n: message[n] for n in ("refusal", "reasoning_details") if message.get(n)}
+        if message.get("reasoning") and not message.get("reasoning_content"):
+            carried["reasoning"] = message["reasoning"]
         return Reply(
             text=_text(message.get("content")),
             reasoning=_reasoning(message) or None,
             tool_calls=message.get("tool_calls") or [],
             usage=_usage(response),
-            finish_reason=first.get("finish_reason") or "stop",
+            finish_reason=first.get("finish_reason") or "unknown",
             message_fields=carried or None,
             raw=response,
         )
 
     def is_finished(self, response: Json) -> bool:
-        return all(str(c.get("finish_reason")).lower() in FINISHED for c in response["choices"])
+        return all(
+            str(choice.get("finish_reason")).lower() in FINISHED and _names_its_calls(choice)
+            for choice in response["choices"]
+        )
 
     def render_stream(self, response: Json, body: Json) -> Iterator[object]:
         head = {name: value for name, value in response.items() if name not in ("choices", "usage")}

@@ -45,4 +45,17 @@ def finished(reply: Reply) -> Finished:
     """A remote model's prefix hit is what its provider says that it had cached."""
     total = reply.usage["prompt_tokens"]
     cached = max(0, min(reply.usage["prompt_tokens_details"]["cached_tokens"], total))
-    return Finished(reply, Probe(total, cached, cached), cached)
+    return Finished(reply, Probe(total, cached, cached, diagnosis=_diagnosis(reply)), cached)
+
+
+def _diagnosis(reply: Reply) -> str:
+    """Anthropic and OpenAI give one to a request that names an earlier one to compare with."""
+    match reply.raw:
+        case {"diagnostics": {"cache_miss_reason": {"type": str(reason), **more}}}:
+            count = more.get("cache_missed_input_tokens")
+        case {"prompt_cache_diagnostics": {"type": str(kind), **more}} if kind != "cache_hit":
+            reason, count = str(more.get("reason") or kind), more.get("cache_missed_tokens")
+        case _:
+            return ""
+    lost = f", which cost about {count} cached tokens" if isinstance(count, int) else ""
+    return f"the provider says {reason[:80]!r}{lost}"

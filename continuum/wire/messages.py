@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import orjson
 
 from continuum.calls import Delta, Reply, usage_of
-from continuum.wire.api import Api, Json, Refusal, StreamError
-from continuum.wire.parts import names_a_file, tool_call
+from continuum.wire.api import EVENTS, Api, Json, Refusal, StreamError
+from continuum.wire.parts import names_a_file, parts_of, tool_call
 from continuum.wire.sse import NamedEvents
+from continuum.wire.tools import reaches_a_service
 
 _FINISH_REASONS = {
     "end_turn": "stop",
@@ -18,21 +20,30 @@ _FINISH_REASONS = {
     "model_context_window_exceeded": "length",
     "tool_use": "tool_calls",
     "refusal": "content_filter",
+    "compaction": "compaction",
 }
-_CLIENT_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_")
+_CLIENT_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_", "browser_", "wait_")
+_PROVIDER_TOOLS = ("web_", "code_execution_", "tool_search_", "mcp_", "advisor_")
+_PLAIN_ORDER = re.compile(r"((redacted_)?thinking )*(text )?(tool_use )*")
+_PLAIN_FIELDS = {"text": {"type", "text"}, "tool_use": {"type", "id", "name", "input", "caller"}}
 _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
-_INCOMPLETE = "incomplete_content"
+_INCOMPLETE, _UNREAD = "incomplete_content", "<unread delta>"
 THINKING = ("thinking", "redacted_thinking")
 
 
 class MessageAssembler:
+    """It keeps the events of a stream that the response alone would not give back."""
+
     def __init__(self) -> None:
         self.response: Json = {}
         self.has_ended = False
         self._inputs: dict[int, str] = {}
         self._call_numbers: dict[int, int] = {}
+        self._events: list[str] = []
+        self._keeps_events = False
 
     def push(self, data: str) -> Delta:
+        self._events.append(data)
         news = orjson.loads(data)
         match news["type"]:
             case "content_block_delta":
@@ -44,6 +55,7 @@ class MessageAssembler:
             case "content_block_start":
                 return self._start(news["index"], news["content_block"])
             case "content_block_stop":
+                self._keeps_events |= len(news) > 2
                 if news.get("incomplete"):  # a block that follows takes its index
                     self._inputs.pop(news["index"], None)
                     self._call_numbers.pop(news["index"], None)
@@ -56,11 +68,24 @@ class MessageAssembler:
                 del news["type"]
                 self.response.update(news.pop("delta"), **news)
             case "message_stop":
-                self.has_ended = True
+                return self._end()
+            case other:
+                self._keeps_events |= other != "ping"
         return Delta()
+
+    def _end(self) -> Delta:
+        """At the token limit, a block may get no stop of its own."""
+        calls = [call for index in [*self._inputs] for call in self._stop(index).tool_calls]
+        if self._keeps_events:
+            self.response[EVENTS] = [*map(orjson.loads, self._events)]
+        self.has_ended = True
+        return Delta(tool_calls=tuple(calls))
 
     def _start(self, index: int, block: Json) -> Delta:
         self.response["content"].append(block)
+        self.response.pop(_INCOMPLETE, None)
+        if block["type"] == "fallback":
+            self.response["model"] = block["to"]["model"]
         if block["type"] != "tool_use":
             return Delta(block.get("text") or "", block.get("thinking") or "")
         number = self._call_numbers[index] = len(self._call_numbers)
@@ -75,18 +100,24 @@ class MessageAssembler:
                 block["citations"] = [*(block.get("citations") or ()), piece["citation"]]
             case "signature_delta" | "compaction_delta":
                 block.update(piece)
+                self._keeps_events |= block["type"] == "compaction"
             case "text_delta" | "thinking_delta":
                 for name, text in piece.items():
                     block[name] = (block.get(name) or "") + text if isinstance(text, str) else text
                 return Delta(piece.get("text", ""), piece.get("thinking", ""))
-            case other:
-                raise ValueError(f"a delta of the unknown type {other!r}")
+            case other:  # the SDK skips it, but a plain reply would have had its content
+                self.response[_UNREAD] = other
         return Delta()
 
     def _stop(self, index: int) -> Delta:
         block = self.response["content"][index]
         if text := self._inputs.pop(index, ""):
-            block["input"] = orjson.loads(text)
+            try:
+                block["input"] = orjson.loads(text)
+            except ValueError:  # cut off; this is the parser that the SDK uses
+                from pydantic_core import from_json
+
+                block["input"], self._keeps_events = from_json(text, allow_partial=True), True
         if index not in self._call_numbers:
             return Delta()
         # Whole, so that the deltas add up to the reply's arguments, spacing included.
@@ -113,7 +144,30 @@ def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
         return block | {"input": {}}, [
             {"type": "input_json_delta", "partial_json": _arguments(block)}
         ]
+    if block["type"] == "compaction":
+        filled: Json = {n: block[n] for n in ("content", "encrypted_content") if n in block}
+        return block | dict.fromkeys(filled), [{"type": "compaction_delta", **filled}]
     return block, []
+
+
+def _carried(blocks: list[Json]) -> Json:
+    """What a history needs beside the text and the calls, to give these blocks back."""
+    thinking = [block for block in blocks if block["type"] in THINKING]
+    is_plain = _PLAIN_ORDER.fullmatch("".join(f"{block['type']} " for block in blocks)) and all(
+        _PLAIN_FIELDS[block["type"]].issuperset(name for name in block if block[name])
+        for block in blocks
+        if block["type"] in _PLAIN_FIELDS
+    )
+    fields = {"thinking_blocks": thinking, "content_blocks": None if is_plain else blocks}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _runs_at_provider(tool: Json) -> bool:
+    """As far as the request shows. Of an unknown type, the reply shows the rest."""
+    kind = tool.get("type") or "custom"
+    return kind.startswith(_PROVIDER_TOOLS) or (
+        not kind.startswith(_CLIENT_TOOLS) and reaches_a_service(tool)
+    )
 
 
 class Messages(Api):
@@ -121,18 +175,20 @@ class Messages(Api):
     framing, assembler = NamedEvents, MessageAssembler
 
     def rests_on_state(self, body: Json) -> bool:
-        kinds = (tool.get("type") or "custom" for tool in body.get("tools") or ())
+        added = (
+            part["tool"].get("definition") or {}
+            for part in parts_of(body.get("messages"))
+            if part.get("type") == "tool_addition"
+        )
         return (
-            any(body.get(name) for name in ("container", "mcp_servers", "diagnostics"))
+            any(body.get(name) for name in ("container", "mcp_servers"))
             or body.get("max_tokens") == 0  # it is sent to warm the provider's cache
-            or not all(kind.startswith(_CLIENT_TOOLS) for kind in kinds)
+            or any(map(_runs_at_provider, (*(body.get("tools") or ()), *added)))
             or names_a_file(body.get("messages"))
         )
 
     def read_reply(self, response: Json) -> Reply:
         blocks, counts, reason = response["content"], response["usage"], response["stop_reason"]
-        if not reason:
-            raise ValueError("the message has no stop_reason")
         read, written = (
             counts.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation")
         )
@@ -153,15 +209,25 @@ class Messages(Api):
                 if block["type"] == "tool_use"
             ],
             usage=usage,
-            finish_reason=_FINISH_REASONS.get(reason) or str(reason),
-            message_fields={"thinking_blocks": thinking} if thinking else None,
+            finish_reason=_FINISH_REASONS.get(reason) or str(reason or "unknown"),
+            message_fields=_carried(blocks) or None,
             raw=response,
         )
 
     def is_finished(self, response: Json) -> bool:
-        return response["stop_reason"] in _FINISH_REASONS and not response.get(_INCOMPLETE)
+        return (
+            response["stop_reason"] in _FINISH_REASONS
+            and not (response.get(_INCOMPLETE) or response.get(_UNREAD))
+            and not any(block["type"].endswith("_tool_use") for block in response["content"])
+        )
+
+    def render_reply(self, response: Json) -> bytes:
+        return orjson.dumps({name: value for name, value in response.items() if name != EVENTS})
 
     def render_stream(self, response: Json, body: Json) -> Iterator[Json]:
+        if EVENTS in response:
+            yield from response[EVENTS]
+            return
         ending = {name: response[name] for name in _STOP_FIELDS if name in response}
         begun = {**response, **dict.fromkeys(ending), "content": []}
         yield {"type": "message_start", "message": begun}

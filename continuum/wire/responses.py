@@ -10,6 +10,7 @@ from continuum.calls import Delta, Reply, usage_of
 from continuum.wire.api import Api, Json, StreamError
 from continuum.wire.parts import names_a_file, tool_call
 from continuum.wire.sse import NamedEvents
+from continuum.wire.tools import reaches_a_service
 
 _STATE_FIELDS = ("conversation", "background", "prompt")
 """Not `previous_response_id`. A response never changes, and a new one has a new id, so the id in a
@@ -18,6 +19,12 @@ _CLIENT_TOOLS = (
     *("function", "custom", "namespace", "local_shell", "apply_patch"),
     *("computer", "computer_use_preview"),
 )
+_PROVIDER_TOOLS = (
+    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "shell"),
+    *("tool_search", "programmatic_tool_calling", "clock", "x_search", "openrouter:"),
+)
+_LIMITS = ("max_output_tokens", "max_tokens", "content_filter")
+"""The reasons for an incomplete response that asking again would not change."""
 _TEXT_EVENTS = {
     "output_text": ("output_text", "text"),
     "refusal": ("refusal", "refusal"),
@@ -90,7 +97,24 @@ def _item_events(item: Json, output_index: int) -> Events:
 
 def _runs_at_client(tool: Json) -> bool:
     is_local = (tool.get("environment") or {}) == {"type": "local"}
-    return tool.get("type") in _CLIENT_TOOLS or tool.get("execution") == "client" or is_local
+    if tool.get("type") in _CLIENT_TOOLS or tool.get("execution") == "client" or is_local:
+        return True
+    is_hosted = str(tool.get("type")).startswith(_PROVIDER_TOOLS) or tool.get("execution")
+    return not is_hosted and not reaches_a_service(tool)
+
+
+def _declared(holder: Json) -> list[Json]:
+    """The tools of a request, or those that an item of its input adds."""
+    tools = holder.get("tools") or []
+    if isinstance(tools, dict):  # an update of the configuration
+        return [*(tools.get("add") or ()), *(tools.get("replace") or ())]
+    return [] if holder.get("type") == "mcp_list_tools" else tools
+
+
+def _was_run_by_provider(item: Json) -> bool:
+    """A call for the client has a `call_id` to answer to, and its output is not in the reply."""
+    kind = item["type"]
+    return kind.endswith("_output") or (kind.endswith("_call") and not item.get("call_id"))
 
 
 class Responses(Api):
@@ -99,8 +123,7 @@ class Responses(Api):
 
     def rests_on_state(self, body: Json) -> bool:
         items = body["input"] if isinstance(body.get("input"), list) else ()
-        added = (item for item in items if item.get("type") == "additional_tools")
-        tools = (tool for holder in (body, *added) for tool in holder.get("tools") or ())
+        tools = (tool for holder in (body, *items) for tool in _declared(holder))
         return (
             any(body.get(name) for name in _STATE_FIELDS)
             or bool((body.get("prompt_cache_options") or {}).get("prewarm"))
@@ -138,6 +161,11 @@ class Responses(Api):
             finish_reason="length" if response["status"] == "incomplete" else ended,
             raw=response,
         )
+
+    def is_finished(self, response: Json) -> bool:
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        has_ended = response["status"] == "completed" or reason in _LIMITS
+        return has_ended and not any(map(_was_run_by_provider, response["output"]))
 
     def render_stream(self, response: Json, body: Json) -> Iterator[Json]:
         begun: Json = {

@@ -32,6 +32,17 @@ def mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(result)
 
 
+def subschemas(schema: Any) -> list[Schema]:
+    found: list[Schema] = []
+
+    def note(each: Schema) -> Schema:
+        found.append(each)
+        return each
+
+    mapped(schema, note)
+    return found
+
+
 def closed(schema: Schema) -> Any:
     """An object that lists its properties, and says nothing of others, may have no others."""
     try:

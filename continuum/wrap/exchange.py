@@ -39,7 +39,9 @@ class NotAReply(BackendError):
 class Exchange:
     def __init__(self, api: Api, url: str, headers: Mapping[str, str], body: Json) -> None:
         self.api, self._body, self._streams = api, body, api.streams(url, body)
-        self.foreign = Foreign(*api.read_request(url, headers.items(), body))
+        self.foreign = Foreign(
+            *api.read_request(url, headers.items(), body), is_finished=api.is_finished
+        )
         # The record and a later plain hit need the usage. A signed request cannot be changed.
         asking = api.with_usage(body) if self._streams and "x-amz-date" not in headers else None
         self.bodies = [orjson.dumps(asking), None] if asking else [None]
@@ -76,7 +78,11 @@ class Exchange:
         return StreamReader(self.api, hides_usage=sent is not None) if is_stream else None
 
     def finished(self, status: int, content: bytes) -> Finished:
-        return _finished(self.api, content if status == 200 else None)
+        if status != 200:
+            failure = NotAReply(f"the provider answered with the status {status}")
+            failure.status = status
+            raise failure
+        return _finished(self.api, content)
 
 
 def let_pass(api: Api, host: Host) -> None:
@@ -127,7 +133,7 @@ class StreamReader:
 
 def _finished(api: Api, response: Json | bytes | None) -> Finished:
     if response is None:
-        raise NotAReply("the provider failed, or its stream broke off")
+        raise NotAReply("the stream failed, or broke off")
     try:
         reply = api.read_reply(orjson.loads(response) if isinstance(response, bytes) else response)
         reply.to_json()

@@ -70,10 +70,11 @@ def test_text_is_captured_on_request():
 
 def test_counters_add_up():
     _, points = observe()
-    assert {
-        p.attributes["gen_ai.token.type"]: p.sum for p in points["gen_ai.client.token.usage"]
-    } == {"input": 3, "output": 4}
+    for kind, count in (("input", 3), ("output", 4)):
+        [total] = points[f"gen_ai.client.inference.usage.{kind}_tokens"]
+        [sizes] = points[f"gen_ai.client.inference.operation.{kind}_tokens"]
+        assert total.value == sizes.sum == count
     assert sum(point.value for point in points["continuum.tokens.saved"]) == 3
     memo = [p for p in points["continuum.lookups"] if p.attributes["continuum.tier"] == "memo"]
     assert {p.attributes["continuum.reason"]: p.value for p in memo} == {"first_seen": 1, "hit": 1}
-    assert sum(point.count for point in points["gen_ai.client.operation.duration"]) == 2
+    assert sum(point.count for point in points["gen_ai.client.inference.duration"]) == 2

@@ -111,7 +111,6 @@ def test_an_inline_image_becomes_an_image_block():
         ({"n": 2}, "'n'"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"tool_choice": "sometimes"}, "tool_choice"),
-        ({"mcp_servers": [{"authorization_token": "t"}]}, "mcp_servers"),
         ({"messages": [{"role": "tool", "content": "rain"}]}, r"messages\[0\].*tool_call_id"),
     ],
 )
@@ -173,6 +172,7 @@ TEXTS = PIECES.map(lambda pieces: "x" + "".join(pieces))
 @given(st.lists(st.lists(TEXTS, min_size=1, max_size=3), min_size=2, max_size=8))
 def test_marks_keep_the_text_and_the_providers_limits(conversations):
     breakpoints, roles = Breakpoints(splits_text=True), ("user", "assistant", "user")
+    conversations = [texts[: len(texts) - 1 | 1] for texts in conversations]  # a user's turn last
     bodies = [
         sent([{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)])
         for texts in conversations

@@ -24,7 +24,8 @@ from pydantic import ConfigDict, Field, model_validator
 from continuum.calls import Delta, Message, Reply
 from continuum.session import Session
 
-_CARRIED = ("reasoning_content", "thinking_blocks", "reasoning_details")
+_CARRIED = ("reasoning_content", "reasoning", "reasoning_details")
+_CARRIED_BLOCKS = ("thinking_blocks", "content_blocks")
 _TOOL_CHOICES = {True: "required", "any": "required", False: "none"}
 
 Manager = CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None
@@ -138,7 +139,8 @@ def _history(messages: list[BaseMessage]) -> list[Message]:
         assert isinstance(converted, list)
         if isinstance(message, AIMessage):
             extras = message.additional_kwargs
-            converted[0] |= {name: extras[name] for name in _CARRIED if extras.get(name)}
+            names = (*_CARRIED, *_CARRIED_BLOCKS)
+            converted[0] |= {name: extras[name] for name in names if extras.get(name)}
             for call in message.invalid_tool_calls:  # a tool's complaint will refer to it
                 function = {"name": call["name"], "arguments": call["args"] or ""}
                 shaped = {"id": call["id"], "type": "function", "function": function}
