@@ -197,6 +197,10 @@ class Api(ABC):
     def is_stream(self, status: int, headers: Mapping[str, str]) -> bool:
         return status == 200 and self.framing.media_type in headers.get("content-type", "")
 
+    def has_reason(self, response: Json) -> bool:
+        """Of one being assembled: whether its reason to end has come, on which clients hang up."""
+        return False
+
     @abstractmethod
     def read_reply(self, response: Json) -> Reply:
         """With the response as its `raw`. Raises one of `MALFORMED` if it is no finished answer."""

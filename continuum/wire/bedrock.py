@@ -103,6 +103,9 @@ class InvokeMessages(Invoke):
     def is_finished(self, response: Json) -> bool:
         return MESSAGES.is_finished(response)
 
+    def has_reason(self, response: Json) -> bool:
+        return MESSAGES.has_reason(response)
+
     def read_reply(self, response: Json) -> Reply:
         return MESSAGES.read_reply(response)
 

@@ -59,7 +59,9 @@ class ChunkAssembler:
             raise StreamError(chunk)
         for piece in chunk.pop("choices", None) or ():
             index = piece.get("index") or 0
-            choice = self._choices.get(index) or self._choices.setdefault(index, {"index": index})
+            if not (choice := self._choices.get(index)):
+                choice = self._choices[index] = {"index": index}
+                self.response["choices"].append(choice)
             if "delta" in piece or "text" not in piece:  # some servers send both
                 said = piece.pop("delta", None) or {}
                 pieces = said.pop("tool_calls") if said.get("tool_calls") else ()
@@ -259,6 +261,10 @@ class Chat(Api):
     def is_usage(self, data: str) -> bool:
         chunk = orjson.loads(data) if '"prompt_tokens"' in data else {}
         return bool(chunk.get("usage")) and not chunk.get("choices")
+
+    def has_reason(self, response: Json) -> bool:
+        choices = response["choices"]
+        return bool(choices) and all(choice.get("finish_reason") for choice in choices)
 
     def read_reply(self, response: Json) -> Reply:
         first = response["choices"][0]

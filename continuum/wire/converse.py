@@ -107,6 +107,9 @@ class Converse(Bedrock):
             raise ValueError("the prompt is one that the provider keeps")
         return asked
 
+    def has_reason(self, response: Json) -> bool:
+        return "stopReason" in response
+
     def read_reply(self, response: Json) -> Reply:
         blocks, counts = response["output"]["message"]["content"], response["usage"]
         deltas = [delta for block in blocks for delta in _in_pieces(block)[1]]

@@ -45,7 +45,6 @@ class CandidateAssembler:
 
     def push(self, data: str) -> Delta:
         if data == _END:
-            self.response["candidates"] = [one for _, one in sorted(self._candidates.items())]
             self.has_ended = True
             return Delta()
         chunk = orjson.loads(data)
@@ -64,7 +63,7 @@ class CandidateAssembler:
                     held = whole.setdefault(name, {})
                     held[field] = held[field] + more if field in held else more
             whole.update(piece)
-        self.response.update(chunk)
+        self.response.update(chunk, candidates=[one for _, one in sorted(self._candidates.items())])
         return Delta()
 
 
@@ -127,6 +126,10 @@ class Gemini(Api):
             or not _CLIENT_TOOLS.issuperset(tools)
             or any(map(_names_a_file, [system, *_listed(body.get("contents"))]))
         )
+
+    def has_reason(self, response: Json) -> bool:
+        candidates = response.get("candidates", ())
+        return bool(candidates) and all(one.get("finishReason") for one in candidates)
 
     def read_reply(self, response: Json) -> Reply:
         reasons = [_FINISH_REASONS[one["finishReason"]] for one in response["candidates"]]

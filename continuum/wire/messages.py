@@ -187,6 +187,9 @@ class Messages(Api):
             or names_a_file(body.get("messages"))
         )
 
+    def has_reason(self, response: Json) -> bool:
+        return bool(response.get("stop_reason"))
+
     def read_reply(self, response: Json) -> Reply:
         blocks, counts, reason = response["content"], response["usage"], response["stop_reason"]
         read, written = (

@@ -100,9 +100,9 @@ class StreamReader:
 
     def __init__(self, api: Api, hides_usage: bool) -> None:
         self._api, self._framing, self._assembler = api, api.framing(), api.assembler()
-        self._hides_usage, self._is_sound = hides_usage, True
+        self._hides_usage, self._is_sound, self._has_reason = hides_usage, True, False
         self.tail = b""
-        """The last events, held until the reply is stored: an SDK hangs up on them."""
+        """The events from the reason to end on, held until the reply is stored: clients hang up."""
 
     @property
     def is_whole(self) -> bool:
@@ -111,9 +111,10 @@ class StreamReader:
     def feed(self, chunk: bytes) -> bytes:
         """What may be passed on now. An empty chunk is the end."""
         passed = b"".join(raw for raw, data in self._framing.feed(chunk) if self._takes(data))
-        if self.is_whole or not chunk:
-            self.tail += passed
+        self.tail += passed
+        if self.is_whole or (self._is_sound and self._has_reason) or not chunk:
             return b""
+        passed, self.tail = self.tail, b""
         return passed
 
     def _takes(self, data: object) -> bool:
@@ -121,6 +122,7 @@ class StreamReader:
         try:
             if data and self._is_sound and not self._assembler.has_ended:
                 self._assembler.push(data)
+                self._has_reason = self._api.has_reason(self._assembler.response)
                 return not (self._hides_usage and self._api.is_usage(data))
         except Exception:  # whatever is wrong with it, the caller gets the stream
             self._is_sound = False

@@ -192,6 +192,9 @@ class Body:
                         miss.resume()
             except Exception:
                 if not reader.is_whole:
+                    if reader.tail:
+                        miss.pause()
+                        yield reader.tail
                     raise
             miss.commit(reader.finished())
         yield reader.tail
@@ -219,6 +222,9 @@ class AsyncBody:
                             miss.resume()
                 except Exception:
                     if not reader.is_whole:
+                        if reader.tail:
+                            miss.pause()
+                            yield reader.tail
                         raise
                 await miss.acommit(reader.finished())
         yield reader.tail

@@ -1,14 +1,20 @@
 """A stream's bytes, however they are cut, are passed on and assembled alike."""
 
+import asyncio
+import json
 from itertools import accumulate, pairwise
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from continuum.wire import registry
 from continuum.wire.chat import CHAT
 from continuum.wire.sse import Events
 from continuum.wrap.exchange import StreamReader
+from tests.support import providers, scripted_bedrock, scripted_gemini
+from tests.support.sessions import user
 
 event = Events.encode
 USAGE = {"prompt_tokens": 5, "completion_tokens": 2}
@@ -61,3 +67,63 @@ def test_events_and_their_bytes_survive_any_chunking(newline, cuts):
     events = [event for chunk in (*filter(None, chunks), b"") for event in framing.feed(chunk)]
     assert b"".join(raw for raw, _ in events) == stream
     assert [data for _, data in events] == ["", "é\n2", "[DONE]"]
+
+
+@pytest.mark.parametrize(
+    ("path", "write", "frame", "num_held"),
+    [
+        ("/chat/completions", providers.chat, event, 3),
+        ("/v1/messages", providers.messages, event, 2),
+        ("/m:generateContent", scripted_gemini.generate, event, 2),
+        ("/model/m/converse", scripted_bedrock.converse, None, 2),
+        ("/model/anthropic.m/invoke", scripted_bedrock.invoke, None, 2),
+    ],
+)
+def test_a_stream_is_held_from_its_reason_to_end_and_no_sooner(path, write, frame, num_held):
+    asked = {"anthropic_version": "1", "stream_options": {"include_usage": True}}
+    _, events = write(providers.Turn("text"), 1, asked)
+    events = [frame(one) if frame else scripted_bedrock.frame(*one) for one in events]
+    reader = StreamReader(registry.find(path), False)
+    assert [reader.feed(one) for one in events] == events[:-num_held] + [b""] * num_held
+    assert (reader.finished().reply.text, reader.tail) == ("text", b"".join(events[-num_held:]))
+
+
+def test_one_choice_that_ends_holds_up_no_other():
+    second = event({"choices": [{"index": 1, "delta": {"content": "b"}}]})
+    reader, events = StreamReader(CHAT, False), [saying("a"), second, END[0], second]
+    assert [reader.feed(one) for one in events] == events
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_caller_may_hang_up_at_the_reason_to_end(session, is_async, breaks):
+    """As LiteLLM does. A stream that breaks off after it still gives the caller all that came."""
+
+    class Stream(httpx.SyncByteStream, httpx.AsyncByteStream):
+        def __iter__(self):
+            yield from (saying("a"), END[0])
+            if breaks:
+                raise httpx.ReadError("reset")
+            yield from END[1:]
+
+        async def __aiter__(self):
+            for one in self:
+                yield one
+
+    headers = {"content-type": "text/event-stream"}
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, headers=headers, stream=Stream()))
+    call = {"method": "POST", "url": "http://127.0.0.1:1/chat/completions"}
+    call["json"] = {"model": "m", "messages": user("hi"), "temperature": 0, "stream": True}
+
+    async def read():
+        client = session.wrap(httpx.AsyncClient(transport=transport))
+        async with client.stream(**call) as response:
+            return await anext(line async for line in response.aiter_lines() if "finish" in line)
+
+    if is_async:
+        last = asyncio.run(read())
+    else:
+        with session.wrap(httpx.Client(transport=transport)).stream(**call) as response:
+            last = next(line for line in response.iter_lines() if "finish" in line)
+    assert json.loads(last.removeprefix("data:"))["choices"][0]["finish_reason"] == "stop"
+    assert session.memo_table().size() == (0 if breaks else 1)
