@@ -7,13 +7,10 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-import orjson
-
 from continuum.backends.remote import RemoteBackend
 from continuum.calls import Request, has_seed
 from continuum.errors import BackendError
 from continuum.extras import require
-from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
 from continuum.wire.api import Api, Json
 from continuum.wire.chat import CHAT, COMPLETIONS
@@ -23,8 +20,6 @@ if TYPE_CHECKING:
     import httpx2
 
 OPENAI_URL = "https://api.openai.com/v1"
-PREFIX_STEP_BYTES = 4096
-"""About 1,024 tokens, the least that OpenAI caches."""
 
 
 class OpenAIBackend(RemoteBackend):
@@ -55,12 +50,7 @@ class OpenAIBackend(RemoteBackend):
         super().__init__(url, api_key, timeout, max_retries, max_concurrency, headers, version)
 
     def submit(self, request: Request, context: Context) -> Events:
-        body: Json = {**request.options, "model": request.model}
-        if request.prompt is None:
-            api = CHAT
-            body["messages"] = [*map(_message, request.messages)]
-        else:
-            api, body["prompt"] = COMPLETIONS, request.prompt
+        api, body = CHAT if request.prompt is None else COMPLETIONS, _body(request)
         if type(top := body.get("logprobs")) is int and api is CHAT:
             body |= {"logprobs": True, "top_logprobs": top}
         if context.format_class:
@@ -70,9 +60,7 @@ class OpenAIBackend(RemoteBackend):
         if request.draw is not None and has_seed(body):
             mixed = sha256(ascii((body["seed"], request.draw)).encode()).digest()
             body["seed"] = int.from_bytes(mixed[:4]) >> 1
-        is_baseline = context.policy.kind is ReusePolicyKind.NEVER
-        prefixes = [] if is_baseline else _prefixes(body, api, context.namespace)
-        return self._events(api, body, prefixes, context.cancellation)
+        return self._events(api, body, self._plan(api, body, context, _body), context.cancellation)
 
     def _rests_on_state(self, body: Json) -> bool:
         return CHAT.rests_on_state(body)
@@ -109,6 +97,13 @@ class OpenAIBackend(RemoteBackend):
         return response
 
 
+def _body(request: Request) -> Json:
+    body: Json = {**request.options, "model": request.model}
+    if request.prompt is None:
+        return body | {"messages": [*map(_message, request.messages)]}
+    return body | {"prompt": request.prompt}
+
+
 def _message(message: Json) -> Json:
     """Without Anthropic's blocks, and with the reasoning under the one name that it came by."""
     unsent = ["thinking_blocks", "content_blocks"]
@@ -126,15 +121,3 @@ def _strict(wanted: Json, model: Any) -> Json:
     if any(each.get("additionalProperties") for each in subschemas(schema)):
         return wanted
     return wanted | {"json_schema": wanted["json_schema"] | {"schema": schema, "strict": True}}
-
-
-def _prefixes(body: Json, api: Api, namespace: str) -> list[bytes]:
-    """A digest of the prompt up to each step, in the order in which the model reads it."""
-    prompt = body[api.prompt_field]
-    turns = [(m["role"], m) for m in prompt] if api is CHAT else prompt
-    data = orjson.dumps([body.get("tools"), turns])
-    state, prefixes = sha256(orjson.dumps([namespace, body["model"]])), []
-    for end in range(PREFIX_STEP_BYTES, len(data) + 1, PREFIX_STEP_BYTES):
-        state.update(data[end - PREFIX_STEP_BYTES : end])
-        prefixes.append(state.digest())
-    return prefixes

@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
@@ -19,12 +19,15 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from continuum.ambient import handled, is_last
-from continuum.backends.warming import POLL_SECONDS, Warming
-from continuum.calls import Delta
+from continuum.calls import Delta, Request
 from continuum.concurrency import Cancellation, ForkSafe
 from continuum.errors import BackendError, ContinuumError, InvalidRequest, describe
 from continuum.keys import digest
-from continuum.protocols import Events, Facts, HostedBackend
+from continuum.policy import ReusePolicyKind
+from continuum.prompt_cache import Plan, PromptCache
+from continuum.prompt_cache.layouts import layout_of
+from continuum.prompt_cache.warming import POLL_SECONDS
+from continuum.protocols import Context, Events, Facts, HostedBackend
 from continuum.sizes import check_count
 from continuum.wire.api import MALFORMED, Api, Json, StreamError
 from continuum.wire.endpoints import endpoint_identity, finished, keyed_fields
@@ -53,6 +56,7 @@ class RemoteBackend(ForkSafe, HostedBackend):
         max_concurrency: int,
         headers: Mapping[str, str] | None,
         version: str,
+        splits_text: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(base_url, str) or not base_url.startswith(("http://", "https://")):
@@ -65,7 +69,7 @@ class RemoteBackend(ForkSafe, HostedBackend):
         self.timeout, self.max_retries = timeout, check_count(max_retries, "max_retries", 0)
         self.max_concurrency = check_count(max_concurrency, "max_concurrency")
         self._settings = ascii([str(version), sorted(keyed_fields(self._headers.items()).items())])
-        self._warming = Warming()
+        self._prompt_cache = PromptCache(splits_text)
         self._refused: set[tuple[str, str]] = set()
         """(model, field): what a model has refused."""
         self.after_fork()
@@ -99,13 +103,30 @@ class RemoteBackend(ForkSafe, HostedBackend):
     def _post(self, client: Any, api: Api, body: Json) -> httpx2.Response:
         """The response, with its body still to be read."""
 
-    def _events(
-        self, api: Api, body: Json, prefixes: Sequence[bytes], cancellation: Cancellation
-    ) -> Events:
-        turn = self._warming.enter(prefixes, cancellation)
+    def _plan(
+        self,
+        api: Api,
+        body: Json,
+        context: Context,
+        body_of: Callable[[Request], Json],
+        goes_on: bool = False,
+    ) -> Plan:
+        if context.policy.kind is not ReusePolicyKind.NEVER:
+            coming, owner = [], digest(context.namespace, body["model"])
+            for foreseen in context.forecast() if layout_of(api, body["model"]) else ():
+                with suppress(InvalidRequest):  # it will fail in its turn
+                    coming.append(body_of(foreseen))
+            with suppress(*MALFORMED):  # it is for the provider to judge
+                return self._prompt_cache.plan(
+                    api, body["model"], body, owner, coming=coming, goes_on=goes_on
+                )
+        return Plan(self._prompt_cache)
+
+    def _events(self, api: Api, body: Json, plan: Plan, cancellation: Cancellation) -> Events:
         try:
+            plan.wait(cancellation)
             with self._slot(cancellation), self._errors(body["model"], cancellation):
-                response = self._send(api, body)
+                response = self._send(api, body, plan)
                 with closing(response), _interruptible(response, cancellation):
                     whole: Json = {}
                     for news in _read(response, api):
@@ -113,28 +134,29 @@ class RemoteBackend(ForkSafe, HostedBackend):
                         if not isinstance(news, Delta):
                             whole = news
                         elif news != Delta():
-                            if not turn.is_set():
-                                self._warming.leave(prefixes, turn, has_written=True)
+                            plan.end(has_written=True)
                             yield news
                 reply = api.read_reply(whole)
-            self._warming.leave(prefixes, turn, has_written=True)
+            plan.end(has_written=True)
             yield finished(reply)
         finally:
-            if not turn.is_set():
-                self._warming.leave(prefixes, turn, has_written=False)
+            plan.end(has_written=False)
 
-    def _send(self, api: Api, body: Json) -> httpx2.Response:
+    def _send(self, api: Api, body: Json, plan: Plan) -> httpx2.Response:
         with self.lock:
             client = self._client = self._client or self._connect()
             refused = [field for model, field in self._refused if model == body["model"]]
         for field in refused:
             body = _without(field, body)
         while True:
+            marked = plan.changes
             try:
-                post = partial(self._post, client, api, body)
+                post = partial(self._post, client, api, body | marked)
                 return handled(post) if is_last(self) else post()
             except Exception as error:
                 if not (field := _refused_field(error, body)):
+                    if marked and plan.drops_marks(getattr(error, "status_code", None)):
+                        continue
                     raise
             body = _without(field, body)
             with self.lock:

@@ -95,6 +95,8 @@ class Session(SessionControls):
 
         `ignore` names fields and headers to leave out of the keys. They are still sent.
 
+        `prompt_cache=True` has wrapped calls use the provider's own cache, as the backends do.
+
         `prices` come before the listed ones. Once `max_cost` US dollars are spent, misses raise.
         """
         memory_bytes, disk_bytes = parse_size(memory, "memory"), parse_size(disk, "disk")

@@ -7,13 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from continuum.backends.anthropic.breakpoints import Breakpoints
 from continuum.backends.anthropic.translate import translate
 from continuum.backends.remote import RemoteBackend
 from continuum.calls import Request
-from continuum.errors import BackendError, InvalidRequest
+from continuum.errors import BackendError
 from continuum.extras import require
-from continuum.policy import ReusePolicyKind
 from continuum.protocols import Context, Events
 from continuum.wire.api import MALFORMED, Api, Json
 from continuum.wire.messages import MESSAGES
@@ -52,22 +50,19 @@ class AnthropicBackend(RemoteBackend):
         url = (
             os.environ.get("ANTHROPIC_BASE_URL") or ANTHROPIC_URL if base_url is None else base_url
         )
-        super().__init__(url, api_key, timeout, max_retries, max_concurrency, headers, version)
-        self._breakpoints = Breakpoints(split_text)
+        super().__init__(
+            url, api_key, timeout, max_retries, max_concurrency, headers, version, split_text
+        )
 
     def submit(self, request: Request, context: Context) -> Events:
-        body, prefixes = translate(request), []
-        if context.policy.kind is not ReusePolicyKind.NEVER:
-            coming = []
-            for foreseen in context.forecast():
-                with suppress(InvalidRequest):  # it will fail in its turn
-                    coming.append(translate(foreseen))
-            prefixes = self._breakpoints.place(body, coming, context.namespace)
+        body = translate(request)
+        goes_on = "tools" in body or len(body["messages"]) > 1
+        plan = self._plan(MESSAGES, body, context, translate, goes_on)
         if "response_format" in request.options and "format" in body.get("output_config", ()):
             wanted = body["output_config"]["format"]
             wanted["schema"] = _accepted(wanted["schema"], context.format_class)
         body["stream"] = body["max_tokens"] != 0  # Anthropic does not stream an empty reply
-        return self._events(MESSAGES, body, prefixes, context.cancellation)
+        return self._events(MESSAGES, body, plan, context.cancellation)
 
     def _rests_on_state(self, body: Json) -> bool:
         tools = [tool for tool in body.get("tools", ()) if "function" not in tool]

@@ -36,6 +36,12 @@ PriceOption = Annotated[
 MaxCostOption = Annotated[
     float | None, typer.Option(help="US dollars. Once they are spent, misses fail; hits serve.")
 ]
+PromptCacheOption = Annotated[
+    bool,
+    typer.Option(
+        "--prompt-cache", help="Mark prefixes that come again, for the provider's own cache."
+    ),
+]
 StoreArgument = Annotated[
     str | None, typer.Argument(metavar="[STORE]", help="The same as --store.")
 ]

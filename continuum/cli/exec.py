@@ -16,7 +16,15 @@ from typing import Annotated, Any
 import typer
 
 from continuum import ambient
-from continuum.cli.console import DEFAULT_STORE, MaxCostOption, PriceOption, StoreOption, err, say
+from continuum.cli.console import (
+    DEFAULT_STORE,
+    MaxCostOption,
+    PriceOption,
+    PromptCacheOption,
+    StoreOption,
+    err,
+    say,
+)
 from continuum.errors import InvalidRequest, warn
 from continuum.extras import require
 from continuum.integrations.hook import draws, runs
@@ -51,10 +59,12 @@ def exec_(
     ] = False,
     prices: PriceOption = None,
     max_cost: MaxCostOption = None,
+    prompt_cache: PromptCacheOption = False,
 ) -> None:
     """Run a command, and reuse the model calls of its earlier runs."""
     options: dict[str, Any] = {"store": absolute(store), "sampled": sampled, "cache": cache}
     options |= {"namespace": namespace, "ttl": ttl, "id": "exec", "prices": prices}
+    options["prompt_cache"] = prompt_cache
     options["ignore"] = ignore and [name.strip() for names in ignore for name in names.split(",")]
     options["readonly"] = cache == "only"
     if cache == "only" and ":/" not in store and not Path(options["store"]).exists():

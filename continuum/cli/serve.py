@@ -10,7 +10,15 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from continuum.cli.console import DEFAULT_STORE, MaxCostOption, PriceOption, StoreOption, err, say
+from continuum.cli.console import (
+    DEFAULT_STORE,
+    MaxCostOption,
+    PriceOption,
+    PromptCacheOption,
+    StoreOption,
+    err,
+    say,
+)
 from continuum.errors import InvalidRequest
 from continuum.extras import require
 from continuum.policy import CacheMode
@@ -71,6 +79,7 @@ def serve(
     ] = None,
     prices: PriceOption = None,
     max_cost: MaxCostOption = None,
+    prompt_cache: PromptCacheOption = False,
 ) -> None:
     """Serve models, or a caching proxy, behind the providers' APIs."""
     require(
@@ -105,6 +114,7 @@ def serve(
             readonly=cache is CacheMode.ONLY and Path(store).is_file(),
             prices=prices,
             max_cost=max_cost,
+            prompt_cache=prompt_cache,
             **defaults,
         ) as session,
     ):

@@ -18,7 +18,9 @@ from continuum.protocols import Backend
 from continuum.scope import Moment, Origin
 from continuum.wire.parts import links_media
 
-OWN_OPTIONS = frozenset({"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream"})
+OWN_OPTIONS = frozenset(
+    {"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream", "prompt_cache"}
+)
 _SESSION_OPTIONS = frozenset({"max_cost", "prices"})
 _CONNECTION_OPTIONS = frozenset(
     {"api_key", "auth_token", "base_url", "extra_headers", "extra_query", "headers", "timeout"}
@@ -38,6 +40,7 @@ class Call:
     has_seed: bool
     cache: CacheMode = CacheMode.USE
     semantic: bool = True
+    prompt_cache: bool = False
     ttl: float | None = None
     accept: Callable[[Reply], object] | None = None
     draw: str | None = None
@@ -200,6 +203,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (lambda name: isinstance(name, str) and _is_unicode(name), "text"),
     "cache": (lambda mode: mode in _MODES, f"one of {', '.join(_MODES)}"),
     "semantic": (lambda flag: isinstance(flag, bool), "True or False"),
+    "prompt_cache": (lambda flag: isinstance(flag, bool), "True or False"),
     "ttl": (lambda ttl: type(ttl) in (int, float) and 0 <= ttl < 1e12, "a number of seconds"),
     "accept": (callable, "a function of the Reply"),
     "draw": (lambda draw: type(draw) in (int, str), "an integer or text"),

@@ -15,6 +15,7 @@ from continuum.pipeline.call import Call
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import Step
 from continuum.pipeline.streams import Steps, in_thread
+from continuum.prompt_cache import PromptCache
 from continuum.protocols import Finished
 
 
@@ -32,6 +33,17 @@ class Miss:
 
     def __init__(self, step: Step) -> None:
         self._step, self._when_dropped = step, weakref.finalize(self, step.end)
+
+    @property
+    def cancellation(self) -> Cancellation:
+        """Requested when the session closes."""
+        return self._step._cancellation
+
+    @property
+    def prompt_cache(self) -> tuple[PromptCache, str] | None:
+        """The session's, and the call's namespace, if the call has asked for it."""
+        call = self._step._call
+        return (self._step._runtime.prompt_cache, call.namespace) if call.prompt_cache else None
 
     def commit(self, outcome: Reply | Finished) -> Reply:
         """Stores and records the reply, and returns it as a later hit will."""

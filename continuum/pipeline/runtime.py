@@ -26,6 +26,7 @@ from continuum.pipeline.models import ModelDirectory
 from continuum.pipeline.sampling import SampledCalls
 from continuum.policy import ReusePolicy
 from continuum.prices import GivenPrices, Prices
+from continuum.prompt_cache import PromptCache
 from continuum.registry import BackendRegistry
 from continuum.scope import Moment, Origin, Scope
 from continuum.spending import CostLimit
@@ -77,6 +78,7 @@ class Runtime(ForkSafe):
         self.memory_graph: MemoryGraphStore | None = None
         self.in_flight = CallsInFlight()
         self.draws = DrawNumbers()
+        self.prompt_cache = PromptCache()
         self.store: Store | None = None
         self.history: History | None = None
         self.sampled, self.sampled_calls = "fresh", SampledCalls()

@@ -201,6 +201,10 @@ class Api(ABC):
         """Of one being assembled: whether its reason to end has come, on which clients hang up."""
         return False
 
+    def has_read_prompt(self, chunk: bytes) -> bool:
+        """Whether this piece of a stream shows that its prompt is in the provider's cache."""
+        return True
+
     @abstractmethod
     def read_reply(self, response: Json) -> Reply:
         """With the response as its `raw`. Raises one of `MALFORMED` if it is no finished answer."""

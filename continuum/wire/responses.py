@@ -162,6 +162,9 @@ class Responses(Api):
             raw=response,
         )
 
+    def has_read_prompt(self, chunk: bytes) -> bool:
+        return b"response.output" in chunk  # `response.created` comes before
+
     def is_finished(self, response: Json) -> bool:
         reason = (response.get("incomplete_details") or {}).get("reason")
         has_ended = response["status"] == "completed" or reason in _LIMITS

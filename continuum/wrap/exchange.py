@@ -18,6 +18,7 @@ from continuum.protocols import Finished
 from continuum.wire.api import MALFORMED, Api, Json
 from continuum.wire.endpoints import finished
 from continuum.wrap.errors import for_sdks, not_replayable
+from continuum.wrap.sending import Sending
 
 
 class Host(Protocol):
@@ -37,15 +38,14 @@ class NotAReply(BackendError):
 
 
 class Exchange:
-    def __init__(self, api: Api, url: str, headers: Mapping[str, str], body: Json) -> None:
+    def __init__(
+        self, api: Api, url: str, headers: Mapping[str, str], body: Json, content: bytes
+    ) -> None:
         self.api, self._body, self._streams = api, body, api.streams(url, body)
         self.foreign = Foreign(
             *api.read_request(url, headers.items(), body), is_finished=api.is_finished
         )
-        # The record and a later plain hit need the usage. A signed request cannot be changed.
-        asking = api.with_usage(body) if self._streams and "x-amz-date" not in headers else None
-        self.bodies = [orjson.dumps(asking), None] if asking else [None]
-        """To send in turn, while the API `refuses_usage`. None is the caller's own."""
+        self.sending = Sending(api, headers, body, content, self._streams)
 
     @classmethod
     def of(
@@ -54,7 +54,7 @@ class Exchange:
         """None for a request that is to pass through."""
         with suppress(*MALFORMED, RecursionError):
             if not api.rests_on_state(body := orjson.loads(content)):
-                return cls(api, url, headers, body)
+                return cls(api, url, headers, body, content)
         let_pass(api, host)
         return None
 
@@ -70,12 +70,10 @@ class Exchange:
         headers = [(name.encode(), value.encode()) for name, value in own.items()]
         return headers + step_headers(reply.step), content
 
-    def reader(
-        self, status: int, headers: Mapping[str, str], sent: bytes | None
-    ) -> StreamReader | None:
+    def reader(self, status: int, headers: Mapping[str, str]) -> StreamReader | None:
         """None for a response that is to be read whole."""
         is_stream = self._streams and self.api.is_stream(status, headers)
-        return StreamReader(self.api, hides_usage=sent is not None) if is_stream else None
+        return StreamReader(self.api, self.sending.asks_usage) if is_stream else None
 
     def finished(self, status: int, content: bytes) -> Finished:
         if status != 200:

@@ -25,6 +25,7 @@ from continuum.wrap.exchange import (
     sdk_errors,
     step_headers,
 )
+from continuum.wrap.sending import Sending
 
 R = TypeVar("R", covariant=True)
 Headers = list[tuple[bytes, bytes]]
@@ -67,18 +68,22 @@ def respond(host: Host, call: ModelCall, channel: Channel[R]) -> R:
             if not isinstance(found, Miss):
                 return channel.pass_through()
             found.resume()
-            for body in exchange.bodies:
-                upstream = channel.send(body)
-                if reader := exchange.reader(upstream.status_code, upstream.headers, body):
+            exchange.sending.prepare(found, exchange.foreign)
+            while True:
+                upstream = channel.send(exchange.sending.body())
+                if reader := exchange.reader(upstream.status_code, upstream.headers):
                     found.pause()
-                    return channel.response(upstream, _STREAMED, Body(upstream, reader, found))
+                    return channel.response(
+                        upstream, _STREAMED, Body(upstream, reader, found, exchange.sending)
+                    )
                 with closing(upstream):
                     status, content = upstream.status_code, upstream.read()
-                if not exchange.api.refuses_usage(status, content):
+                if not exchange.sending.tries_again(status, content):
                     break
             with found:
                 reply = found.commit(exchange.finished(status, content))
     except BaseException as error:
+        exchange.sending.end()
         if isinstance(found, Miss):
             found.abandon(error)
         raise
@@ -99,15 +104,18 @@ async def arespond(host: Host, call: ModelCall, channel: Channel[R], restates_us
                 return channel.response(None, *exchange.hit(found.reply, restates_usage))
         if not isinstance(found, Miss):
             return await channel.pass_through()
-        async with _abandoned_on_error(found):
-            for body in exchange.bodies:
-                upstream = await channel.send(body)
-                if reader := exchange.reader(upstream.status_code, upstream.headers, body):
+        async with _abandoned_on_error(found, exchange.sending):
+            await exchange.sending.aprepare(found, exchange.foreign)
+            while True:
+                upstream = await channel.send(exchange.sending.body())
+                if reader := exchange.reader(upstream.status_code, upstream.headers):
                     found.pause()
-                    return channel.response(upstream, _STREAMED, AsyncBody(upstream, reader, found))
+                    return channel.response(
+                        upstream, _STREAMED, AsyncBody(upstream, reader, found, exchange.sending)
+                    )
                 async with aclosing(upstream):
                     status, content = upstream.status_code, await upstream.aread()
-                if not exchange.api.refuses_usage(status, content):
+                if not exchange.sending.tries_again(status, content):
                     break
             reply = await found.acommit(exchange.finished(status, content))
     return channel.response(upstream, _committed(host, reply), content)
@@ -173,23 +181,36 @@ def _survived(host: Host) -> Iterator[None]:
         warn_once(host, f"a reply cannot be read ({describe(error)}); its call goes through")
 
 
+@contextmanager
+def _unread(miss: Miss, sending: Sending) -> Iterator[None]:
+    """While the caller has a chunk. If that lasts, other calls stop waiting for this one."""
+    miss.pause()
+    sending.set_unread(True)
+    yield
+    sending.set_unread(False)
+    miss.resume()
+
+
 class Body:
     """A stream on its way to the caller, which is committed at its end."""
 
-    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss) -> None:
+    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss, sending: Sending) -> None:
         self._upstream, self._miss, self._chunks = upstream, miss, self._read(reader)
+        self._sending = sending
+        sending.set_unread(True)
 
     def __iter__(self) -> Iterator[bytes]:
         return self._chunks  # an SDK starts over after the last event, to drain the stream
 
     def _read(self, reader: StreamReader) -> Iterator[bytes]:
+        self._sending.set_unread(False)
         with closing(self), sdk_errors(), self._miss as miss:
             try:
                 for chunk in self._upstream.iter_bytes():  # to its end, which keeps the connection
+                    self._sending.saw(chunk)
                     if passed := reader.feed(chunk):
-                        miss.pause()
-                        yield passed
-                        miss.resume()
+                        with _unread(miss, self._sending):
+                            yield passed
             except Exception:
                 if not reader.is_whole:
                     if reader.tail:
@@ -200,26 +221,30 @@ class Body:
         yield reader.tail
 
     def close(self) -> None:
+        self._sending.end()
         self._miss.abandon()
         self._upstream.close()
 
 
 class AsyncBody:
-    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss) -> None:
+    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss, sending: Sending) -> None:
         self._upstream, self._miss, self._chunks = upstream, miss, self._read(reader)
+        self._sending = sending
+        sending.set_unread(True)
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self._chunks
 
     async def _read(self, reader: StreamReader) -> AsyncIterator[bytes]:
+        self._sending.set_unread(False)
         with sdk_errors():
-            async with aclosing(self), _abandoned_on_error(miss := self._miss):
+            async with aclosing(self), _abandoned_on_error(miss := self._miss, self._sending):
                 try:
                     async for chunk in self._upstream.aiter_bytes():
+                        self._sending.saw(chunk)
                         if passed := reader.feed(chunk):
-                            miss.pause()
-                            yield passed
-                            miss.resume()
+                            with _unread(miss, self._sending):
+                                yield passed
                 except Exception:
                     if not reader.is_whole:
                         if reader.tail:
@@ -230,12 +255,13 @@ class AsyncBody:
         yield reader.tail
 
     async def aclose(self) -> None:
+        self._sending.end()
         self._miss.abandon()
         await self._upstream.aclose()
 
 
 @asynccontextmanager
-async def _abandoned_on_error(miss: Miss) -> AsyncIterator[None]:
+async def _abandoned_on_error(miss: Miss, sending: Sending) -> AsyncIterator[None]:
     miss.resume()
     try:
         try:
@@ -244,5 +270,6 @@ async def _abandoned_on_error(miss: Miss) -> AsyncIterator[None]:
             await in_thread(partial(miss.abandon, error), Cancellation(), "commit")
             raise
     except BaseException:
+        sending.end()
         miss.abandon()
         raise

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from continuum import Graph, InvalidRequest, Request, Session
 from continuum.backends import AnthropicBackend
-from continuum.backends.anthropic.breakpoints import Breakpoints
 from continuum.backends.anthropic.translate import translate
+from continuum.prompt_cache.breakpoints import Breakpoints
+from continuum.prompt_cache.layouts import Layout
 from tests.support.providers import RICH, WEATHER, Turn
 from tests.support.sessions import registry, user
 
@@ -178,7 +179,7 @@ def test_marks_keep_the_text_and_the_providers_limits(conversations):
         for texts in conversations
     ]
     for index, (body, texts) in enumerate(zip(bodies, conversations, strict=True)):
-        breakpoints.place(body, bodies[index + 1 :], "")
+        breakpoints.place(Layout(), body, b"", bodies[index + 1 :], goes_on=len(texts) > 1)
         assert ["".join(b["text"] for b in turn["content"]) for turn in body["messages"]] == texts
         assert all(block["text"].strip() for block in blocks(body))
         assert len(marked_prefixes(body)) <= 4

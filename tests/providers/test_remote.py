@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from continuum import BackendError, CacheMiss, Graph, InvalidRequest, Reason, Rejected, Session
-from continuum.backends import AnthropicBackend, OpenAIBackend, remote, warming
+from continuum.backends import AnthropicBackend, OpenAIBackend, remote
+from continuum.prompt_cache import warming
 from tests.support.providers import KEY, RICH, WEATHER, Provider, Turn, stored_bytes, until
 from tests.support.serving import remote_backends
 from tests.support.sessions import python, registry, user
