@@ -11,9 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import chardet
-
 from continuum.errors import InvalidRequest
+from continuum.extras import require
 
 _COLUMNS = [
     ("a", "b"),
@@ -59,6 +58,9 @@ def read_pairs(location: str) -> list[Pair]:
 
 
 def _decode(data: bytes) -> str:
+    require("calibrate", "semantic", "chardet")
+    import chardet
+
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InvalidRequest("this is a workbook or an archive; save it as CSV or JSON Lines")
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
