@@ -11,13 +11,13 @@ import shutil
 import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from sqlalchemy import select, union
 
+from continuum.batches import batched
 from continuum.errors import InvalidRequest, StoreError, warn
 from continuum.pipeline.models import ModelDirectory
 from continuum.registry import BackendRegistry
@@ -34,7 +34,6 @@ from continuum.store.tensors.blobs import FolderBlobs
 from continuum.store.tensors.segments import SegmentRows
 from continuum.tiers.memo import MemoTable
 
-T = TypeVar("T")
 _ROWS = "store.db"
 _TIERS = {
     "memo": schema.replies,
@@ -131,11 +130,6 @@ def _count(store: Store) -> dict[str, int]:
     return {tier: store.totals(table)[0] for tier, table in _TIERS.items()}
 
 
-def _batches(items: Iterator[T]) -> Iterator[list[T]]:
-    while batch := list(islice(items, 256)):
-        yield batch
-
-
 def _copy(source: Store, target: Store, namespace: str) -> None:
     """History and the journal stay behind: they are about runs, and save no work elsewhere."""
     target.failure, now = "", source.clock()  # no warning of its own: a failure is an error here
@@ -144,7 +138,7 @@ def _copy(source: Store, target: Store, namespace: str) -> None:
     memo.put_all(r for r in replies if not r.has_expired(now, None) and memo.is_news(r))
     asked = QuestionRows(source, UNLIMITED).of_namespace(namespace)
     fresh = (q for q in asked if not q.entry.has_expired(now, None) and memo.is_current(q.entry))
-    for batch in _batches(q for q in fresh if questions.is_news(q.entry)):
+    for batch in batched((q for q in fresh if questions.is_news(q.entry)), 256):
         questions.put(batch)
     MemoryRows(target, 2**40).copy_from(MemoryRows(source, 2**40), namespace)
     SegmentRows(target).copy_from(SegmentRows(source), namespace)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from continuum.batches import batched_by_size
 from continuum.calls import Reason
 from continuum.concurrency import ForkSafe
 from continuum.metrics.totals import CacheTierStats
@@ -85,17 +86,15 @@ class MemoTable(ForkSafe):
         self.put_all([entry])
 
     def put_all(self, entries: Iterable[StoredReply]) -> None:
-        entries = iter(entries)
-        while batch := _next_batch(entries):
+        for batch in batched_by_size(entries, lambda entry: entry.size_bytes, _BATCH_BYTES, 256):
             with self.lock:
                 self._num_changes += 1
                 for entry in batch:
                     self._keep(entry)
             if self._rows is not None:
                 self._rows.put(batch)
-                if (
-                    self._rows.store.database.is_unreachable
-                ):  # or else no other host would ever get them
+                # Kept in memory during an outage, they would never reach another host.
+                if self._rows.store.database.is_unreachable:
                     for entry in batch:
                         self.drop(Scope("key", entry.key.hex()))
 
@@ -157,11 +156,3 @@ class MemoTable(ForkSafe):
         return CacheTierStats(
             "memo", count, self._rows.store.disk_bytes // ENTRY_OVERHEAD_BYTES, size_bytes
         )
-
-
-def _next_batch(entries: Iterator[StoredReply]) -> list[StoredReply]:
-    batch, size_bytes = list[StoredReply](), 0
-    while size_bytes < _BATCH_BYTES and len(batch) < 256 and (entry := next(entries, None)):
-        batch.append(entry)
-        size_bytes += entry.size_bytes
-    return batch

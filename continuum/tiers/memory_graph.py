@@ -6,9 +6,9 @@ import heapq
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from continuum.batches import batched
 from continuum.calls import Reply, Request, ReuseStepRecord
 from continuum.concurrency import Worker
 from continuum.keys import digest
@@ -125,7 +125,7 @@ class MemoryGraphStore:
 
         now = self.store.clock()
         rows = (r for r in self._rows.of_namespace(namespace) if (r["expires_at"] or now + 1) > now)
-        while batch := list(islice(rows, _BATCH)):
+        for batch in batched(rows, _BATCH):
             known = [row for row in batch if row["embedder"] == embedder.identity]
             yield from ((row, np.frombuffer(row["vector"], "<f4")) for row in known)
             if new := [row for row in batch if row["embedder"] != embedder.identity]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import orjson
 from sqlalchemy import Connection, RowMapping, Table, func, insert, select
 
+from continuum.batches import batched, batched_by_size
 from continuum.calls import ReuseStepRecord, dump_steps, load_steps
 from continuum.concurrency import ForkSafe, start_thread
 from continuum.scope import Origin
@@ -91,7 +92,7 @@ class History(ForkSafe):
                     self._timer.cancel()
                 self._timer = None
             self._insert(steps, self._step_rows(new_steps))
-            self._insert(runs, iter(new_runs))
+            self._insert(runs, new_runs)
             if new_steps or new_runs:
                 self._store.write(self._save_counts)
 
@@ -106,15 +107,12 @@ class History(ForkSafe):
                 yield _step_row([logged], step.id, bytes.fromhex(step.key), request)
         size = max(1, min(256, self._batch_bytes // _RECORD_BYTES))
         for alike in hits.values():
-            for first in range(0, len(alike), size):
-                yield _step_row(alike[first : first + size], "", b"", b"")
+            for batch in batched(alike, size):
+                yield _step_row(batch, "", b"", b"")
 
-    def _insert(self, table: Table, rows: Iterator[_Row]) -> None:
-        for first in rows:
-            batch, size_bytes = [first], first.values["size_bytes"]
-            while size_bytes < self._batch_bytes and (row := next(rows, None)):
-                batch.append(row)
-                size_bytes += row.values["size_bytes"]
+    def _insert(self, table: Table, rows: Iterable[_Row]) -> None:
+        for batch in batched_by_size(rows, lambda row: row.values["size_bytes"], self._batch_bytes):
+            size_bytes = sum(row.values["size_bytes"] for row in batch)
             self._store.write(partial(_append, table, batch), size_bytes)
 
     def _save_counts(self, connection: Connection) -> None:

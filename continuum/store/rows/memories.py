@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, Table, insert, select, true, update
 
+from continuum.batches import batched
 from continuum.store.rows import budget
 from continuum.store.schema import edges, memories, sealed
 from continuum.store.store import Store
@@ -49,9 +50,7 @@ class MemoryRows:
             self.store.write(write, 200 * len(parents))
 
     def _where_in(self, table: Any, column: str, values: Collection[bytes]) -> list[RowMapping]:
-        values = list(values)
-        batches = (values[at : at + _BATCH] for at in range(0, len(values), _BATCH))
-        queries = (select(table).where(table.c[column].in_(batch)) for batch in batches)
+        queries = (select(table).where(table.c[column].in_(b)) for b in batched(values, _BATCH))
         return [row for query in queries for row in self.store.intact(table, query)]
 
     def get(self, keys: Collection[bytes]) -> list[RowMapping]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import (
@@ -21,6 +21,7 @@ from sqlalchemy import (
     update,
 )
 
+from continuum.batches import batched
 from continuum.store.rows.chunks import MIN_SHARED_BYTES, REFERENCE_BYTES, Piece, Reference, Tree
 from continuum.store.schema import SHARED_COLUMNS, is_intact, pieces, sealed
 
@@ -41,11 +42,6 @@ _COUNT = (
     .where(pieces.c.key == bindparam("which"))
     .values(holders=pieces.c.holders + bindparam("more"))
 )
-
-
-def _batches(keys: Collection[bytes]) -> Iterator[dict[str, list[bytes]]]:
-    listed = list(keys)
-    return ({"keys": listed[at : at + _BATCH]} for at in range(0, len(listed), _BATCH))
 
 
 def _count(connection: Connection, changes: Mapping[bytes, int]) -> None:
@@ -72,8 +68,8 @@ def _add(connection: Connection, tree: Tree) -> int:
     level = {tree.reference.root}
     holders, new = Counter(level), list[bytes]()
     while level:
-        for batch in _batches(level):
-            level -= set(connection.scalars(_KNOWN, batch))
+        for batch in batched(list(level), _BATCH):
+            level -= set(connection.scalars(_KNOWN, {"keys": batch}))
         new += level
         members = [member for key in level for member in tree.pieces[key].members]
         level = set(members) - holders.keys()
@@ -102,8 +98,8 @@ def release(connection: Connection, keys: Iterable[bytes]) -> None:
     level = Counter(keys)
     while level:
         members = Counter[bytes]()
-        for batch in _batches(level):
-            rows = connection.execute(_HELD, batch).all()
+        for batch in batched(level, _BATCH):
+            rows = connection.execute(_HELD, {"keys": batch}).all()
             # A damaged count keeps its piece until `check` has counted again.
             counted = [r for r in rows if isinstance(r.holders, int) and r.key in level]
             _count(connection, {r.key: -level[r.key] for r in counted if r.holders > level[r.key]})
@@ -159,8 +155,8 @@ class PieceReader:
             self._cache, self._cached_bytes = {}, 0
         cache, keys = self._cache, [reference.root]
         while True:
-            for batch in _batches(set(keys) - cache.keys()):
-                for row in self._find(pieces, _WHOLE, **batch):
+            for batch in batched(set(keys) - cache.keys(), _BATCH):
+                for row in self._find(pieces, _WHOLE, keys=batch):
                     cache[row["key"]] = Piece(bool(row["is_group"]), row["data"])
                     self._cached_bytes += row["size_bytes"] + _ROW_BYTES
             if not cache.keys() >= set(keys):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from continuum.batches import batched
 from continuum.concurrency import ForkSafe
 from continuum.errors import StoreError
 from continuum.extras import require
@@ -136,8 +137,8 @@ class Bucket(ForkSafe):
     def delete(self, names: Collection[str]) -> None:
         keys = [{"Key": self._key(name)} for name in names]
         with self._asking() as client:
-            for first in range(0, len(keys), _DELETES_AT_ONCE):
-                for key in self._delete_together(client, keys[first : first + _DELETES_AT_ONCE]):
+            for batch in batched(keys, _DELETES_AT_ONCE):
+                for key in self._delete_together(client, batch):
                     client.delete_object(Bucket=self._bucket, Key=key["Key"])
 
     def _delete_together(self, client: Any, keys: list[dict[str, str]]) -> list[dict[str, str]]:

@@ -10,11 +10,13 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import orjson
 from sqlalchemy import Connection, RowMapping, bindparam, insert, select, true
 
+from continuum.batches import batched
 from continuum.context.spec import PAGE_TOKENS, StateSpec
 from continuum.errors import StoreError
 from continuum.keys import common_prefix_len, pack_tokens, unpack_tokens
@@ -76,14 +78,11 @@ class SegmentRows:
         if not self.store.blobs.is_available:
             return Found([], 0, {})
         keys, pages = spec.page_keys(namespace, tokens)[first_page:], list[RowMapping]()
-        for first in range(1, len(keys), _KEYS_PER_QUERY):
-            wanted = keys[first : first + _KEYS_PER_QUERY]
-            rows = {
-                row["key"]: row for row in self.store.intact(states, _PAGES_BY_KEY, keys=wanted)
-            }
-            while len(pages) + 1 < len(keys) and (row := rows.get(keys[len(pages) + 1])):
-                pages.append(row)
-            if len(pages) + 1 < first + len(wanted):
+        for wanted in batched(keys[1:], _KEYS_PER_QUERY):
+            rows = {r["key"]: r for r in self.store.intact(states, _PAGES_BY_KEY, keys=wanted)}
+            leading = [rows[key] for key in takewhile(rows.__contains__, wanted)]
+            pages += leading
+            if len(leading) < len(wanted):
                 break
         del keys[len(pages) + 1 :]
         num_tokens = (first_page + len(pages)) * PAGE_TOKENS
@@ -106,13 +105,10 @@ class SegmentRows:
         self, keys: list[bytes], first_page: int, tokens: Sequence[int]
     ) -> dict[int, RowMapping]:
         starts, found = {key: n * PAGE_TOKENS for n, key in enumerate(keys, first_page)}, {}
-        for first in range(0, len(keys), _KEYS_PER_QUERY):
-            wanted = keys[first : first + _KEYS_PER_QUERY]
+        for wanted in batched(keys, _KEYS_PER_QUERY):
             for row in self.store.intact(states, _CHECKPOINTS_AFTER, keys=wanted):
-                start, tail = (
-                    starts.get(row["parent_key"], len(tokens)),
-                    unpack_tokens(row["tokens"]),
-                )
+                start = starts.get(row["parent_key"], len(tokens))
+                tail = unpack_tokens(row["tokens"])
                 if row["is_checkpoint"] and tuple(tokens[start : start + len(tail)]) == tail:
                     found[start + len(tail)] = row
         return found
@@ -199,16 +195,14 @@ class SegmentRows:
         if segment["parent"] and db.scalar(parent) is None:
             return budget.drop_segments(db, [segment["parent"]])
         rivals = {}
-        for first in range(0, len(rows), _KEYS_PER_QUERY):
-            keys = [row["key"] for row in rows[first : first + _KEYS_PER_QUERY]]
+        for keys in batched((row["key"] for row in rows), _KEYS_PER_QUERY):
             for found in db.execute(select(states).where(states.c.key.in_(keys))).mappings():
                 rivals[found["key"], found["is_checkpoint"]] = found
         for number, row in enumerate(rows):
             if rival := rivals.get((row["key"], row["is_checkpoint"])):
                 # Either another process was quicker, or this is left over from beyond a gap.
-                was_quicker = (number == 0 or row["is_checkpoint"]) and self.store.verify(
-                    states, rival
-                )
+                may_be_race = number == 0 or row["is_checkpoint"]
+                was_quicker = may_be_race and self.store.verify(states, rival)
                 return [] if was_quicker else budget.drop_segments(db, [rival["segment"]])
         saves_tokens = sum(len(row["tokens"]) // 4 for row in rows)
         standing = budget.standing(db, segments, saves_tokens, segment["size_bytes"])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from continuum.batches import batched
 from continuum.calls import Reason
 from continuum.concurrency import ForkSafe
 from continuum.errors import InvalidRequest, describe
@@ -208,7 +208,7 @@ class SemanticCacheIndex(ForkSafe):
     def merge(self, source: SemanticCacheIndex) -> None:
         """Adds all of another's entries, from its memory or store, without embedding anything."""
         news = (row for row in source._rows if self._rows.is_news(row.entry))
-        while batch := list(islice(news, 256)):
+        for batch in batched(news, 256):
             self._rows.put(batch)
 
     def size(self) -> int:
