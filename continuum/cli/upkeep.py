@@ -40,14 +40,11 @@ def check(
         for problem in findings.problems:
             say(problem, "red")
         found = f"{len(findings.problems)} problems" if findings.problems else "no damage"
-        ending = (
-            ", now dropped"
-            if findings.fixed
-            else ""
-            if is_sound
-            else "; `continuum check --fix` drops what is damaged, and saves the rest"
-        )
-        say(f"Checked {findings.checked.total():,} rows and their tensors: {found}{ending}.")
+        if findings.fixed:
+            found += ", now dropped"
+        elif findings.problems:
+            found += "; `continuum check --fix` drops what is damaged, and saves the rest"
+        say(f"Checked {findings.checked.total():,} rows and their tensors: {found}.")
         if findings.kept_aside:
             num_replies = findings.checked["replies"]
             say(f"Saved {num_replies:,} replies. The damaged file is now {findings.kept_aside}.")
@@ -114,14 +111,8 @@ def simulate(
         }
     if as_json:
         peers = {f"{name}_token_hit_rate": rates[name] for name in ("lru", "optimal")}
-        print_json(
-            {
-                "requests": len(requests),
-                "blocks": blocks,
-                "token_hit_rate": rates["continuum"],
-                **peers,
-            }
-        )
+        sizes = {"requests": len(requests), "blocks": blocks}
+        print_json({**sizes, "token_hit_rate": rates["continuum"], **peers})
     else:
         rows = ((name, f"{rate:.1%}") for name, rate in rates.items())
         print_table(

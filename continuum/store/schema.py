@@ -50,10 +50,11 @@ def _column(name: str, kind: Any, *, sealed: bool = True, **options: Any) -> Col
     return Column(name, kind, info={"sealed": sealed}, **options)
 
 
-def _serial() -> Column[Any]:
-    return _column(
-        "id", BigInteger().with_variant(Integer, "sqlite"), sealed=False, primary_key=True
-    )
+def _numbered_table(name: str, *columns: Column[Any], **options: Any) -> Table:
+    """Its first column is a serial `id`."""
+    serial = BigInteger().with_variant(Integer, "sqlite")
+    number = _column("id", serial, sealed=False, primary_key=True)
+    return Table(name, metadata, number, *columns, **options)
 
 
 def _checksum() -> Column[Any]:
@@ -69,10 +70,8 @@ def _standing() -> list[Column[Any]]:
     ]
 
 
-replies = Table(
+replies = _numbered_table(
     "replies",
-    metadata,
-    _serial(),
     _column("key", LargeBinary, unique=True),
     _column("namespace", AnyText, index=True),
     _column("model", AnyText),
@@ -88,10 +87,8 @@ replies = Table(
     _column("prompt_ids", LargeBinary),
 )
 
-questions = Table(
+questions = _numbered_table(
     "questions",
-    metadata,
-    _serial(),
     _column("key", LargeBinary, unique=True),
     _column("scope", LargeBinary, index=True),
     _column("namespace", AnyText),
@@ -109,10 +106,8 @@ questions = Table(
     sqlite_autoincrement=True,  # readers ask for what is newer than the last id that they saw
 )
 
-memories = Table(
+memories = _numbered_table(
     "memories",
-    metadata,
-    _serial(),
     _column("key", LargeBinary, unique=True),
     _column("namespace", AnyText, index=True),
     _column("model", AnyText),
@@ -128,10 +123,8 @@ memories = Table(
     _column("reply", AnyText),
 )
 
-edges = Table(
+edges = _numbered_table(
     "edges",
-    metadata,
-    _serial(),
     _column("key", LargeBinary, index=True),
     _column("parent", LargeBinary, index=True),
     _column("namespace", AnyText),
@@ -168,10 +161,8 @@ states = Table(
     Index("ix_states_siblings", "parent_key", "is_checkpoint", "tokens"),
 )
 
-journal = Table(
+journal = _numbered_table(
     "journal",
-    metadata,
-    _serial(),
     _column("key", LargeBinary, unique=True),
     _column("namespace", AnyText),
     _column("model", AnyText),
@@ -183,10 +174,8 @@ journal = Table(
 
 # A row is one step with its request, or a batch of memo hits, which have no step_id, key or text.
 # Its id rises by its number of steps.
-steps = Table(
+steps = _numbered_table(
     "steps",
-    metadata,
-    _serial(),
     _column("step_id", AnyText, index=True),
     _column("key", LargeBinary),
     _column("namespace", AnyText),
@@ -199,10 +188,8 @@ steps = Table(
     _column("request", LargeBinary),
 )
 
-runs = Table(
+runs = _numbered_table(
     "runs",
-    metadata,
-    _serial(),
     _column("namespace", AnyText),
     _column("started_at", Double),
     _column("size_bytes", BigInteger),
@@ -210,47 +197,37 @@ runs = Table(
     _column("record", LargeBinary),
 )
 
-evictions = Table(
+evictions = _numbered_table(
     "evictions",
-    metadata,
-    _serial(),
     _column("happened_at", Double),
     _column("tier", AnyText),
     _column("count", BigInteger),
     _checksum(),
 )
 
-tombstones = Table(
+tombstones = _numbered_table(
     "departures",
-    metadata,
-    _serial(),
     _column("key", LargeBinary, index=True),
     _column("reason", AnyText),
     _checksum(),
 )
 
-facts = Table(
+facts = _numbered_table(
     "facts",
-    metadata,
-    _serial(),
     _column("key", AnyText, unique=True),
     _column("value", AnyText),
     _checksum(),
 )
 
-invalidations = Table(
+invalidations = _numbered_table(
     "notices",
-    metadata,
-    _serial(),
     _column("kind", AnyText),
     _column("subject", AnyText),
     _checksum(),
 )
 
-pieces = Table(
+pieces = _numbered_table(
     "pieces",
-    metadata,
-    _serial(),
     _column("key", LargeBinary, unique=True),
     _column("namespace", AnyText),
     _column("is_group", Integer),
@@ -264,10 +241,8 @@ pieces = Table(
 SHARED_COLUMNS = {replies: ("request", "prompt_ids"), steps: ("request",)}
 """These hold either their value or a reference to its pieces."""
 
-forgettings = Table(
+forgettings = _numbered_table(
     "forgettings",
-    metadata,
-    _serial(),
     _column("invalidation", BigInteger, index=True),
     _column("subject", LargeBinary),
     _checksum(),

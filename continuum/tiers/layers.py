@@ -128,12 +128,10 @@ class LayerKVCacheIndex:
         """Reads into memory as much as its limits keep."""
         for spec, namespace, tokens in self._rows.prefixes():
             coordinator = index.coordinator(spec, MovablePool)
-            ends = (
-                self._rows.find(spec, namespace, tokens).checkpoints
-                if spec.hybrid
-                else [len(tokens)]
-            )
-            for end in sorted(ends):
+            ends = [len(tokens)]
+            if spec.hybrid:
+                ends = sorted(self._rows.find(spec, namespace, tokens).checkpoints)
+            for end in ends:
                 prefetch(self, coordinator, namespace, tokens[:end])
 
     def size(self) -> int:

@@ -62,13 +62,11 @@ class MemoryGraphStore:
         said = {
             digest(entry.namespace, text) for role, text in turns if role == "assistant" and text
         }
-        prompt = next((text for role, text in reversed(turns) if role == "user"), "")[
-            -PROMPT_CHARS:
-        ]
+        prompt = next((text for role, text in reversed(turns) if role == "user"), "")
         parents = {*sources, *self._rows.keys_of_replies(said)}
         row = {name: getattr(entry, name) for name in StoredReply._fields[:6]}
         row |= {
-            "prompt": prompt,
+            "prompt": prompt[-PROMPT_CHARS:],
             "reply": reply.text,
             "reply_digest": digest(entry.namespace, reply.text),
         }
@@ -107,17 +105,11 @@ class MemoryGraphStore:
     ) -> list[Memory]:
         """The `k` results nearest in meaning, the nearest first."""
         [wanted] = embedder.embed([query])
-        scored = (
-            Memory(
-                row["prompt"],
-                row["reply"],
-                float(vector @ wanted),
-                row["step_id"],
-                row["key"].hex(),
-            )
-            for row, vector in self._vectors(namespace, embedder)
-        )
-        return heapq.nlargest(k, scored, key=lambda memory: memory.similarity)
+        scored = ((float(v @ wanted), row) for row, v in self._vectors(namespace, embedder))
+        return [
+            Memory(row["prompt"], row["reply"], similarity, row["step_id"], row["key"].hex())
+            for similarity, row in heapq.nlargest(k, scored, key=lambda pair: pair[0])
+        ]
 
     def _vectors(self, namespace: str, embedder: EmbeddingProvider) -> Iterator[tuple[Any, Any]]:
         """Entries are embedded at their first recall, so that calls do not pay for it."""
@@ -131,12 +123,8 @@ class MemoryGraphStore:
             if new := [row for row in batch if row["embedder"] != embedder.identity]:
                 vectors = embedder.embed([f"{row['prompt']}\n{row['reply']}" for row in new])
                 pairs = list(zip(new, vectors, strict=True))
-                self._rows.update(
-                    [
-                        _with_vector(r, embedder.identity, v.astype("<f4").tobytes())
-                        for r, v in pairs
-                    ]
-                )
+                packed = ((row, vector.astype("<f4").tobytes()) for row, vector in pairs)
+                self._rows.update([_with_vector(row, embedder.identity, v) for row, v in packed])
                 yield from pairs
 
     def merge(self, source: MemoryGraphStore) -> None:

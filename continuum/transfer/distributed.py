@@ -77,9 +77,8 @@ def join_gloo(store: TCPStore, name: str, rank: int, size: int, timeout: float =
 
 def _facing(store: TCPStore) -> str:
     """This host's address on the way to the store. Connecting a datagram socket sends nothing."""
-    family, kind, *_, address = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)[
-        0
-    ]
+    found = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)
+    family, kind, *_, address = found[0]
     with socket.socket(family, kind) as route:
         route.connect(address)
         return str(route.getsockname()[0])

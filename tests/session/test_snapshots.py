@@ -59,7 +59,7 @@ def test_saving_replaces_a_store_even_one_that_is_open(tmp_path):
 def test_a_save_that_fails_leaves_the_last_one_whole(tmp_path, monkeypatch):
     memo_session("old").save_cache_metadata(tmp_path / "saved.db")
     with monkeypatch.context() as patch:
-        patch.setattr("continuum.store.rows.budget.worth_of", lambda *_: open("/nowhere/full"))  # noqa: PTH123, SIM115
+        patch.setattr("continuum.store.rows.budget.standing", lambda *_: open("/nowhere/full"))  # noqa: PTH123, SIM115
         with pytest.warns(ContinuumWarning, match="nothing was saved"):
             assert memo_session("new").save_cache_metadata(tmp_path / "saved.db") is False
     session = memo_session()

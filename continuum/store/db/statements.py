@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    Dialect,
-    Select,
-)
-from sqlalchemy.types import TypeDecorator
+from sqlalchemy import Dialect, Select, TypeDecorator
 
 
 class _Compiled(NamedTuple):

@@ -95,15 +95,11 @@ def _floor(connection: Connection, table: Table) -> float:
     return lowest if isinstance(lowest, float) else 0.0
 
 
-def worth_of(saves_tokens: int, size_bytes: int) -> float:
-    return max(1, saves_tokens) / size_bytes
-
-
 def standing(
     connection: Connection, table: Table, saves_tokens: int, size_bytes: int
 ) -> dict[str, Any]:
     """The eviction columns of a new entry."""
-    worth = worth_of(saves_tokens, size_bytes)
+    worth = max(1, saves_tokens) / size_bytes
     return {"worth": worth, "uses": 1, "priority": _floor(connection, table) + worth}
 
 
@@ -184,9 +180,8 @@ class Trim:
         keep_newest(self.connection, facts, MAX_FACTS)
         self._expire()
         if self._excess() > 0:
-            self._limit = int(
-                self._limit * 0.98
-            )  # so that the next write needs no round of its own
+            # So that the next write needs no round of its own.
+            self._limit = int(self._limit * 0.98)
             for table, share in _SHARES.items():
                 over = table_bytes(self.connection, table) - int(self.disk_bytes * share)
                 while over > 0 and (freed := self._evict_rows(table, over)):

@@ -27,8 +27,8 @@ NUM_KEPT = 1024
 _NEWEST_INVALIDATION = select(func.max(invalidations.c.id)).scalar_subquery()
 _SINCE = select(*forgettings.c["invalidation", "subject"]).where(
     forgettings.c.invalidation > bindparam("invalidation", type_=BigInteger),
-    forgettings.c.invalidation
-    <= _NEWEST_INVALIDATION,  # else the invalidations have been lost, and begun anew
+    # Else the invalidations have been lost, and begun anew.
+    forgettings.c.invalidation <= _NEWEST_INVALIDATION,
 )
 
 
@@ -74,12 +74,9 @@ class Fence:
         self._known_from = min(row.invalidation for row in rows) if len(rows) >= NUM_KEPT else 0
 
     def covering(self, origin: Origin) -> Scope | None:
-        if (
-            origin.invalidation < self._known_from
-        ):  # what was forgotten in between is no longer known
+        if origin.invalidation < self._known_from:  # what was forgotten in between is unknown
             return Scope("namespace", origin.namespace)
-        scopes = origin.scopes() if self._invalidations else ()
-        return next(
-            (s for s in scopes if self._invalidations.get(digest(*s), 0) > origin.invalidation),
-            None,
-        )
+        for scope in origin.scopes():
+            if self._invalidations.get(digest(*scope), 0) > origin.invalidation:
+                return scope
+        return None

@@ -163,6 +163,4 @@ class QuestionRows:
 
     def totals(self) -> tuple[int, int]:
         """How many there are, and their bytes."""
-        query = select(func.count().label("count"), func.sum(questions.c.size_bytes).label("bytes"))
-        rows = self.store.rows(query)
-        return (rows[0]["count"], int(rows[0]["bytes"] or 0)) if rows else (0, 0)
+        return self.store.totals(questions)

@@ -91,11 +91,8 @@ class SharedBlobs:
     def __init__(
         self, lock: Callable[[str], Lock], timeout_seconds: float, tolerates_outages: bool
     ) -> None:
-        self._lock, self._timeout_seconds, self._tolerates = (
-            lock,
-            timeout_seconds,
-            tolerates_outages,
-        )
+        self._lock, self._timeout_seconds = lock, timeout_seconds
+        self._tolerates = tolerates_outages
         self.location: str | None = None
         self._place: Place | None = None
         self._undeleted: deque[str] = deque(maxlen=100_000)
