@@ -45,10 +45,8 @@ class GroupPool:
 
     def read(self, is_state: bool, handle: int) -> bytes:
         """As [layer][TP rank][its shard]."""
-        shards, tp = (
-            self._group.ask("read", self.number, is_state, handle, reads=True),
-            self.layout.tp,
-        )
+        tp = self.layout.tp
+        shards = self._group.ask("read", self.number, is_state, handle, reads=True)
         return b"".join(
             np.stack([_rows(shard, layers) for shard in shards[pp * tp : (pp + 1) * tp]], 1).data
             for pp, layers in enumerate(self._layers(is_state))

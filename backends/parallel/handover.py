@@ -44,11 +44,8 @@ class Prefiller:
 
     @contextmanager
     def calling(self, method: str, **details: Any) -> Iterator[Connection]:
-        with closing(
-            Connection(
-                socket.create_connection((self.host, self._port), self.timeout), self.timeout
-            )
-        ) as connection:
+        sock = socket.create_connection((self.host, self._port), self.timeout)
+        with closing(Connection(sock, self.timeout)) as connection:
             connection.send(version=VERSION, matter=method, timeout=self.timeout, **details)
             yield connection
 

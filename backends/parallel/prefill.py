@@ -21,7 +21,7 @@ from continuum.backends.parallel.rpc import (
 )
 from continuum.backends.standalone import Standalone
 from continuum.calls import Request
-from continuum.context.spec import pages_for
+from continuum.context.spec import StateSpec, pages_for
 from continuum.errors import ContinuumError, InvalidRequest, describe
 from continuum.protocols import Context, Finished
 from continuum.transfer import CacheState, TransferError, create_cache_formatter
@@ -29,6 +29,7 @@ from continuum.transfer.distributed import host_store
 
 if TYPE_CHECKING:
     from continuum.backends.parallel.backend import ParallelBackend
+    from continuum.backends.parallel.model import GroupModel
 
 MAX_LINKS = 64
 MAX_TIMEOUT = 600.0
@@ -88,21 +89,21 @@ class PrefillServer(ThreadingTCPServer):
                     error=str(error) if isinstance(error, ContinuumError) else describe(error)
                 )
 
-    def _admit(self, asked: dict[str, Any]) -> tuple[str, Context]:
+    def _admit(self, asked: dict[str, Any]) -> tuple[GroupModel, StateSpec, Context]:
         """Refuses another model or a layout that does not fit, before any work is done."""
         if (name := self._names.get(asked["model"])) is None:
             served = ", ".join(self._names.values())
             raise TransferError(f"it does not have this model; it has {served}")
         context = self._standalone.context(name, asked["identity"], asked["namespace"])
-        ours = self._backend.open(name, context)[0].executor.layout
+        model, spec = self._backend.open(name, context)
         theirs = CacheState.from_dict(asked["layout"])
-        if reason := create_cache_formatter().why_unsupported(ours, theirs):
+        if reason := create_cache_formatter().why_unsupported(model.executor.layout, theirs):
             raise TransferError(reason)
-        return name, context
+        return model, spec, context
 
     def _prefill(self, connection: Connection, asked: dict[str, Any]) -> None:
-        name, context = self._admit(asked)
-        model, spec = self._backend.open(name, context)
+        model, spec, context = self._admit(asked)
+        name = self._names[asked["model"]]
         request = Request(name, [], {"max_tokens": 1, "temperature": 0}, asked["tokens"])
         seq = model.prepare(request, context, self._backend.threads)
         seq.resume_points = set(map(int, asked["resume_points"]))
@@ -117,8 +118,7 @@ class PrefillServer(ThreadingTCPServer):
 
     def _send(self, connection: Connection, asked: dict[str, Any]) -> None:
         """Offers what is cached of the prompt. Nothing was kept for it since its prefill."""
-        name, context = self._admit(asked)
-        model, spec = self._backend.open(name, context)
+        model, spec, context = self._admit(asked)
         cache, namespace, tokens = model.cache(context, spec), context.namespace, asked["tokens"]
         with cache.lock:
             match, plan = cache.match(namespace, tokens), cache.plan(namespace, tokens)

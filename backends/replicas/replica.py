@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -64,9 +65,11 @@ class Replica:
     async def poll(self, call: int, order: Order | None) -> list[Event]:
         """The call's events since the last poll, if any. The first poll brings its order."""
         if order:
-            self._calls[call] = asyncio.Queue(), Cancellation()
-            arguments = (order, *self._calls[call], asyncio.get_running_loop())
-            threading.Thread(target=self._run, args=arguments, daemon=True).start()
+            queue, cancellation = self._calls[call] = asyncio.Queue[Event](), Cancellation()
+            emit = partial(asyncio.get_running_loop().call_soon_threadsafe, queue.put_nowait)
+            threading.Thread(
+                target=self._run, args=(order, cancellation, emit), daemon=True
+            ).start()
         queue, events = self._calls[call][0], []
         with suppress(TimeoutError):
             events.append(await asyncio.wait_for(queue.get(), POLL_SECONDS))
@@ -82,23 +85,16 @@ class Replica:
     async def clear(self, namespace: str | None, model: str | None) -> None:
         self._standalone.cache.clear(namespace=namespace, model=model)
 
-    def _run(
-        self,
-        order: Order,
-        queue: asyncio.Queue[Event],
-        cancellation: Cancellation,
-        loop: asyncio.AbstractEventLoop,
-    ) -> None:
+    def _run(self, order: Order, cancellation: Cancellation, emit: Callable[[Event], Any]) -> None:
         try:
             context = self._context(order, cancellation)
             with closing(self._backend.submit(order.request, context)) as events:
                 for event in events:
-                    loop.call_soon_threadsafe(queue.put_nowait, event)
+                    emit(event)
         except ContinuumError as error:
-            loop.call_soon_threadsafe(queue.put_nowait, error)
+            emit(error)
         except Exception as error:
-            failure = BackendError(f"the replica failed: {describe(error)}")
-            loop.call_soon_threadsafe(queue.put_nowait, failure)
+            emit(BackendError(f"the replica failed: {describe(error)}"))
 
     def _context(self, order: Order, cancellation: Cancellation) -> Context:
         context = self._standalone.context(order.request.model, order.identity, order.namespace)

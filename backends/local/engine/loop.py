@@ -147,14 +147,12 @@ class Engine:
 
 def _reported(error: Exception) -> ContinuumError:
     """A new error for each caller, since a graph writes its node into it."""
-    is_ours = isinstance(error, ContinuumError)
-    reported = (
-        type(error)(*error.args)
-        if is_ours
-        else BackendError(f"the engine failed: {describe(error)}")
-    )
-    reported.__cause__ = error.__cause__ if is_ours else error
-    assert isinstance(reported, ContinuumError)
+    if isinstance(error, ContinuumError):
+        reported = type(error)(*error.args)
+        reported.__cause__ = error.__cause__
+    else:
+        reported = BackendError(f"the engine failed: {describe(error)}")
+        reported.__cause__ = error
     return reported
 
 

@@ -61,10 +61,8 @@ class GpuDevice(Device):
         return self._loaded.name != "reference"
 
     def state_shape(self, arch: Architecture) -> tuple[int, int, int, int]:
-        kernels, (attention_layers, _, recurrent_layers, state_bytes) = (
-            self._loaded,
-            arch.state_shape,
-        )
+        kernels = self._loaded
+        attention_layers, _, recurrent_layers, state_bytes = arch.state_shape
         page_bytes = kernels.page_elements(arch.attention) * kernels.page_dtype.itemsize
         return attention_layers, page_bytes, recurrent_layers, state_bytes
 
