@@ -39,17 +39,12 @@ def save(runtime: Runtime, location: Location) -> bool:
     blobs = FolderBlobs.beside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with blobs.writing():
-            draft = opening.create_beside(
-                path, opening.page_bytes(path) if replaces else PAGE_BYTES
-            )
-            try:
-                _write(runtime, draft, blobs, path if replaces else None)
-                if not replaces:
-                    with blobs.turn():
-                        opening.put_in_place(draft, path)
-            finally:
-                draft.unlink(missing_ok=True)
+        with opening.drafting(path) as draft:
+            opening.create(draft, opening.page_bytes(path) if replaces else PAGE_BYTES)
+            _write(runtime, draft, blobs, path if replaces else None)
+            if not replaces:
+                with blobs.turn():
+                    opening.put_in_place(draft, path)
     except FAILURES as error:
         warn(f"nothing was saved to {path}: {cause_of(error)}")
         return False

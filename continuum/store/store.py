@@ -24,6 +24,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import IntegrityError
 
+from continuum.batches import batched_by_size
 from continuum.errors import StoreError, warn
 from continuum.scope import Scope, current_origin
 from continuum.store import schema
@@ -169,7 +170,8 @@ class Store:
         listing = select(number, size).where(*conditions).order_by(order).limit(512)
         sign, last = -1 if newest_first else 1, 2**63 - 1 if newest_first else 0
         while listed := self.rows(listing.where(number < last if newest_first else number > last)):
-            for ids in _batches(listed):
+            for batch in batched_by_size(listed, _size_of, _SCAN_BYTES):
+                ids = [row["id"] for row in batch]
                 yield from self.intact(table, select(table).where(number.in_(ids)).order_by(order))
             if (listed[-1]["id"] - last) * sign <= 0:  # a damaged file could lead in circles
                 return
@@ -356,11 +358,5 @@ class Store:
         self.close()
 
 
-def _batches(listed: Sequence[RowMapping]) -> Iterator[list[int]]:
-    ids, size_bytes = [], 0
-    for row in listed:
-        ids.append(row["id"])
-        size_bytes += row["size_bytes"] if isinstance(row["size_bytes"], int) else 0
-        if size_bytes >= _SCAN_BYTES or row is listed[-1]:
-            yield ids
-            ids, size_bytes = [], 0
+def _size_of(row: RowMapping) -> int:
+    return row["size_bytes"] if isinstance(row["size_bytes"], int) else 0

@@ -177,7 +177,8 @@ def test_closing_does_not_bring_a_deleted_folder_back(db):
 def test_a_replacement_cut_short_is_finished_at_the_next_opening(db, full):
     def die_amid():
         opening._finish_replacing = lambda path: os._exit(9)
-        opening.put_in_place(Path(shutil.copy(full, opening.new_draft(db))), db)
+        with opening.drafting(db) as draft:
+            opening.put_in_place(Path(shutil.copy(full, draft)), db)
 
     opened(db).close()
     assert exit_codes([start(die_amid)]) == [9] and not db.exists()

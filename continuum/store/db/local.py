@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -106,7 +106,9 @@ class LocalDatabase:
             self.writer.checkpoint()  # it may only have been renamed
         if accident in (Accident.OVERWRITTEN, Accident.LOG_LOST):
             # Under another inode, for SQLite shares what it knows of a file within a process.
-            self._replace_with(lambda draft: shutil.copyfile(str(self.path), draft))
+            with opening.drafting(self.path) as draft:
+                shutil.copyfile(self.path, draft)
+                opening.put_in_place(draft, self.path)
         elif guard := self.writer.guard or self.reader.guard:
             guard.remove_logs()
         opening.prepare_in_turn(self.path)
@@ -115,16 +117,6 @@ class LocalDatabase:
         self._unreported = (
             f"the store {self.name} {accident.value} while open; calls go to {sequel}"
         )
-
-    def _replace_with(self, fill: Callable[[Path], object]) -> None:
-        assert self.path and self._folder
-        with self._folder.writing():
-            draft = opening.new_draft(self.path)
-            try:
-                fill(draft)
-                opening.put_in_place(draft, self.path)
-            finally:
-                draft.unlink(missing_ok=True)
 
     def _reconnect(self) -> None:
         assert self.path
@@ -189,12 +181,11 @@ class LocalDatabase:
         """Deleting zeroes a row, but not the copies that moving it between pages has left."""
         if _empty_log(driver) and _empty_log(driver, "VACUUM"):
             return False
-
-        def copy(draft: Path) -> None:
+        assert self.path
+        with opening.drafting(self.path) as draft:
             driver.execute("VACUUM INTO ?", [str(draft)])
             opening.use_log(draft)
-
-        self._replace_with(copy)
+            opening.put_in_place(draft, self.path)
         self._reconnect()
         return True
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 import uuid
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy import Connection, select, update
@@ -133,24 +134,24 @@ def initialise(channel: SqliteChannel, page_bytes: int = PAGE_BYTES) -> None:
     channel.write(migrate)
 
 
-def new_draft(path: Path) -> Path:
-    """An empty file, which the caller must remove or put in place."""
-    draft = FolderBlobs.beside(path).folder / f"{uuid.uuid4().hex}.tmp"
-    draft.touch(mode=0o600, exist_ok=False)
-    return draft
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """An empty file, which is removed at the end unless it has been put in place."""
+    blobs = FolderBlobs.beside(path)
+    with blobs.writing():
+        draft = blobs.folder / f"{uuid.uuid4().hex}.tmp"
+        draft.touch(mode=0o600, exist_ok=False)
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
 
 
-def create_beside(path: Path, page_bytes: int = PAGE_BYTES) -> Path:
-    """A draft that is a new, empty store."""
-    draft = new_draft(path)
-    try:
-        with closing(SqliteChannel(draft, pragmas=["journal_mode=MEMORY"])) as channel:
-            initialise(channel, page_bytes)
-        use_log(draft)
-    except BaseException:
-        draft.unlink()
-        raise
-    return draft
+def create(draft: Path, page_bytes: int = PAGE_BYTES) -> None:
+    """Makes a new, empty store of a draft."""
+    with closing(SqliteChannel(draft, pragmas=["journal_mode=MEMORY"])) as channel:
+        initialise(channel, page_bytes)
+    use_log(draft)
 
 
 def page_bytes(path: Path) -> int:
@@ -213,8 +214,9 @@ def prepare_in_turn(path: Path) -> None:
         _finish_replacing(path)
     version = format_version(path)
     if version is None:
-        with FolderBlobs.beside(path).writing():
-            put_in_place(create_beside(path), path)
+        with drafting(path) as draft:
+            create(draft)
+            put_in_place(draft, path)
     elif version != FORMAT_VERSION:
         with closing(SqliteChannel(path, pragmas=["secure_delete=ON"])) as channel:
             channel.write(migrate)

@@ -21,7 +21,6 @@ from sqlalchemy.exc import IntegrityError
 from continuum.store.db import opening
 from continuum.store.db.connections import SqliteChannel
 from continuum.store.schema import PAGE_BYTES, is_intact, metadata
-from continuum.store.tensors.blobs import FolderBlobs
 
 _NOT_LEAVES = (0, 2, 5, 10)
 _INTEGER_BYTES = (0, 1, 2, 3, 4, 6, 8)
@@ -30,18 +29,15 @@ _FRAME_HEADER = struct.Struct(">II8s8x")
 
 def rebuild(path: Path) -> Path:
     """In its turn, puts a sound file in the place of this one. Returns where that is kept."""
-    with FolderBlobs.beside(path).writing():
-        draft = opening.create_beside(path)
-        try:
-            with closing(SqliteChannel(draft)) as target, target.transaction() as connection:
-                for table, row in _rows(path):
-                    _insert(connection, table, row)
-            name = f"{path.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
-            names = (path.with_name(name + "+" * number) for number in count())
-            aside = next(name for name in names if not name.exists())
-            opening.put_in_place(draft, path, aside)
-        finally:
-            draft.unlink(missing_ok=True)
+    with opening.drafting(path) as draft:
+        opening.create(draft)
+        with closing(SqliteChannel(draft)) as target, target.transaction() as connection:
+            for table, row in _rows(path):
+                _insert(connection, table, row)
+        name = f"{path.name}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
+        names = (path.with_name(name + "+" * number) for number in count())
+        aside = next(name for name in names if not name.exists())
+        opening.put_in_place(draft, path, aside)
     return aside
 
 

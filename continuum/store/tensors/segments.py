@@ -122,11 +122,9 @@ class SegmentRows:
             return None
         if data is None:
             self.store.num_damaged += 1
-            self.drop([reader.rows[number]["segment"]])
+            drop = partial(budget.drop_segments, names=[reader.rows[number]["segment"]])
+            self.store.blobs.delete(self.store.write(drop) or ())
         return data
-
-    def drop(self, names: Sequence[str]) -> None:
-        self.store.blobs.delete(self.store.write(lambda db: budget.drop_segments(db, names)) or [])
 
     def write(
         self,
