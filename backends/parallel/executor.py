@@ -32,13 +32,13 @@ class GroupPool:
         pools = [Shard(layout, rank, max_bytes).pool for rank in range(layout.num_ranks)]
         page_bytes, state_bytes = (sum(p.block_bytes[kind] for p in pools) for kind in (0, 1))
         self.block_bytes = (page_bytes, state_bytes)
-        group.tell("map", self.number, asdict(layout), max_bytes)
+        group.enqueue("map", self.number, asdict(layout), max_bytes)
 
     def copy(self, is_state: bool, source: int, destination: int) -> None:
-        self._group.tell("copy", self.number, is_state, source, destination)
+        self._group.enqueue("copy", self.number, is_state, source, destination)
 
     def discard(self, is_state: bool, handle: int) -> None:
-        self._group.tell("discard", self.number, is_state, handle)
+        self._group.enqueue("discard", self.number, is_state, handle)
 
     def synchronize(self) -> None:
         self._group.flush()

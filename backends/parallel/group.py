@@ -1,4 +1,4 @@
-"""Rank 0 commands, and every rank obeys, itself included. Only rank 0 keeps any books."""
+"""Rank 0 commands, and every rank executes, itself included. Only rank 0 allocates."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Group:
         self._worker, self._timeout = Worker(ranks, device), timeout
         self._followers = range(1, ranks.size)
         self._locks = {ranks.steps: threading.Lock(), ranks.reads: threading.Lock()}
-        self._told: deque[Sequence[Any]] = deque()
+        self._queued: deque[Sequence[Any]] = deque()
         self._numbers, self._pid = itertools.count(), os.getpid()
         self._failure: str | None = None
         if ranks.rank == 0 and self._followers:
@@ -47,22 +47,22 @@ class Group:
 
     def number(self, owner: object) -> int:
         """A name for a model or a pool, which the ranks free when its owner is gone."""
-        weakref.finalize(owner, self.tell, "free", number := next(self._numbers))
+        weakref.finalize(owner, self.enqueue, "free", number := next(self._numbers))
         return number
 
-    def tell(self, *command: Any) -> None:
+    def enqueue(self, *command: Any) -> None:
         """Queues a command to go before the next that changes state. It takes no lock."""
-        self._told.append(command)
+        self._queued.append(command)
 
     def flush(self) -> None:
-        if self._told and not self._failure:
+        if self._queued and not self._failure:
             self.ask("wait")
 
     def step(
         self, model: int, pool: int, chunks: Sequence[Chunk], threads: int
     ) -> NDArray[np.float32]:
         packed = [pack_chunk(chunk) for chunk in chunks] if self._followers else []
-        with self._commanding(self.ranks.steps, ("step", model, pool, packed, threads)):
+        with self._broadcast(self.ranks.steps, ("step", model, pool, packed, threads)):
             return self._worker.run(model, pool, chunks, threads)
 
     def ask(
@@ -73,7 +73,7 @@ class Group:
         `data` is a last argument for each rank.
         """
         channel = self.ranks.reads if reads else self.ranks.steps
-        with self._commanding(channel, command, data):
+        with self._broadcast(channel, command, data):
             answers = [self._answer([*command, *data[:1]])]
             answers += [bytes(channel.recv(r, self._timeout + seconds)) for r in self._followers]
         for rank, answer in enumerate(answers):
@@ -85,12 +85,12 @@ class Group:
         """Lets the other ranks return from `follow`."""
         atexit.unregister(self.close)
         for channel in self._locks if self.ranks.rank == 0 else ():
-            with suppress(BackendError), self._commanding(channel, ("stop",)):
+            with suppress(BackendError), self._broadcast(channel, ("stop",)):
                 pass
         self._failure = self._failure or "it has been closed"
 
     @contextmanager
-    def _commanding(
+    def _broadcast(
         self, channel: Channel, command: Sequence[Any], data: Sequence[bytes] = ()
     ) -> Iterator[None]:
         """An error within leaves the ranks out of step, which is the end of the group."""
@@ -99,16 +99,16 @@ class Group:
         with self._locks[channel]:
             if self._failure:
                 raise BackendError(f"this group of ranks takes no more work: {self._failure}")
-            count = len(self._told) if channel is self.ranks.steps else 0
-            told = [self._told.popleft() for _ in range(count)]
+            count = len(self._queued) if channel is self.ranks.steps else 0
+            queued = [self._queued.popleft() for _ in range(count)]
             try:
-                message = orjson.dumps([told, command, bool(data)])
+                message = orjson.dumps([queued, command, bool(data)])
                 for rank in self._followers:
                     channel.send(rank, message)
                     if data:
                         channel.send(rank, data[rank])
-                for each in told:
-                    self._obey(each)
+                for each in queued:
+                    self._execute(each)
                 yield
             except BaseException as error:
                 if not self._followers:
@@ -122,7 +122,7 @@ class Group:
     # On the others
 
     def follow(self) -> None:
-        """Obeys until rank 0 closes. A failure must end the process, so that its peers know."""
+        """Serves until rank 0 closes. A failure must end the process, so that its peers know."""
         ends: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
         def serve(channel: Channel) -> None:
@@ -143,24 +143,24 @@ class Group:
 
     def _serve(self, channel: Channel) -> None:
         while True:
-            told, command, has_data = orjson.loads(channel.recv(0, IDLE_SECONDS))
+            queued, command, has_data = orjson.loads(channel.recv(0, IDLE_SECONDS))
             if command == ["stop"]:
                 return
             if has_data:
                 command.append(channel.recv(0))
-            for each in told:
-                self._obey(each)
+            for each in queued:
+                self._execute(each)
             if command[0] == "step":
-                self._obey(command)
+                self._execute(command)
             else:
                 channel.send(0, self._answer(command), IDLE_SECONDS)
 
-    def _obey(self, command: Sequence[Any]) -> Any:
+    def _execute(self, command: Sequence[Any]) -> Any:
         return getattr(self._worker, command[0])(*command[1:])
 
     def _answer(self, command: Sequence[Any]) -> bytes:
         try:
-            return b"\0" + bytes(self._obey(command) or b"")
+            return b"\0" + bytes(self._execute(command) or b"")
         except _ERRORS as error:
             kind = next(n for n, kind in enumerate(_ERRORS, 1) if isinstance(error, kind))
             return bytes([kind]) + str(error).encode(errors="replace")

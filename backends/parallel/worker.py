@@ -108,7 +108,7 @@ class Worker:
         self._shards[pool].pool.write(is_state, handle, data)
 
     def wait(self) -> None:
-        """Its answer says that all earlier commands have been obeyed."""
+        """Its answer says that all earlier commands have been executed."""
 
     # Transfers
 

@@ -10,7 +10,7 @@ from secrets import randbits
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from continuum.backends.local import LocalBackend
-from continuum.backends.replicas.replica import Order
+from continuum.backends.replicas.replica import Task
 from continuum.backends.standalone import portable_name
 from continuum.calls import Delta, Request, has_seed
 from continuum.concurrency import Cancellation
@@ -87,7 +87,7 @@ class ReplicaBackend(Backend):
         context.cache.add_mirror(self)
         # With a seed, another replica writes the same reply, so that a stream can be taken up.
         options = request.options | ({} if has_seed(request.options) else {"seed": randbits(63)})
-        order = Order(
+        task = Task(
             replace(request, model=portable_name(request.model), options=options),
             context.identity,
             context.namespace,
@@ -100,7 +100,7 @@ class ReplicaBackend(Backend):
         given: list[Delta] = []
         for _ in range(MAX_ATTEMPTS):
             try:
-                yield from _taken_up(fleet.run(order, max_lead, context.cancellation), given)
+                yield from _resumed(fleet.run(task, max_lead, context.cancellation), given)
                 return
             except ReplicaLost as error:
                 cause = error
@@ -123,7 +123,7 @@ class ReplicaBackend(Backend):
             return self._fleet
 
 
-def _taken_up(events: Events, given: list[Delta]) -> Events:
+def _resumed(events: Events, given: list[Delta]) -> Events:
     """Leaves out the deltas that an earlier attempt gave, and notes the new ones."""
     with closing(events):
         for number, event in enumerate(events):

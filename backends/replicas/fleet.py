@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError
 
 from continuum.backends.replicas.private_ray import ensure_ray
-from continuum.backends.replicas.replica import LOOK_SECONDS, POLL_SECONDS, Order, Replica
+from continuum.backends.replicas.replica import POLL_SECONDS, PROBE_SECONDS, Replica, Task
 from continuum.backends.replicas.routing import Candidate, Prompt, choose
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError, ContinuumError
@@ -67,14 +67,14 @@ class Fleet:
 
     def stats(self) -> list[ReplicaStats]:
         with self._lock:
-            self._review()
+            self._check_health()
             return [ReplicaStats(m.pid, len(m.running), m.served) for m in self._members]
 
     def wait_for(self, count: int, cancellation: Cancellation) -> list[_Member]:
         """The replicas that take calls, once there are so many."""
         while True:
             with self._lock:
-                self._review()
+                self._check_health()
                 if len(ready := [m for m in self._members if not m.awaited]) >= count:
                     return ready
                 if not self._members:
@@ -86,11 +86,11 @@ class Fleet:
             ray.wait(awaited, timeout=POLL_SECONDS)
             cancellation.check()
 
-    def run(self, order: Order, max_lead: int | None, cancellation: Cancellation) -> Events:
+    def run(self, task: Task, max_lead: int | None, cancellation: Cancellation) -> Events:
         """One attempt. With no `max_lead`, replicas take turns whatever they hold."""
-        member, call = self._place(order, max_lead, cancellation)
+        member, call = self._place(task, max_lead, cancellation)
         try:
-            first: Order | None = order
+            first: Task | None = task
             while True:
                 if member not in self._living():
                     raise ReplicaLost("it has been stopped")
@@ -129,13 +129,13 @@ class Fleet:
         return self._members
 
     def _place(
-        self, order: Order, max_lead: int | None, cancellation: Cancellation
+        self, task: Task, max_lead: int | None, cancellation: Cancellation
     ) -> tuple[_Member, int]:
-        prompt, held = Prompt.of(order.request, order.namespace), dict[_Member, int]()
+        prompt, held = Prompt.of(task.request, task.namespace), dict[_Member, int]()
         while not held:
             ready = self.wait_for(1, cancellation)
             has_choice = max_lead is not None and len(ready) > 1
-            held = self._look(ready, order) if has_choice else dict.fromkeys(ready, 0)
+            held = self._probe(ready, task) if has_choice else dict.fromkeys(ready, 0)
         with self._lock:
             candidates = [Candidate(held[m], [*m.running.values()], m.last_turn) for m in held]
             member = list(held)[choose(prompt if max_lead else None, candidates, max_lead or 0)]
@@ -144,11 +144,11 @@ class Fleet:
             member.served += 1
         return member, call
 
-    def _look(self, members: list[_Member], order: Order) -> dict[_Member, int]:
+    def _probe(self, members: list[_Member], task: Task) -> dict[_Member, int]:
         """Replicas are asked, not tracked: only they know what they have evicted."""
-        asked = {m.actor.look.remote(order._replace(forecast=())): m for m in members}
-        patience = min(self._timeout, 2 * LOOK_SECONDS)
-        answered, silent = ray.wait(list(asked), num_returns=len(asked), timeout=patience)
+        asked = {m.actor.probe.remote(task._replace(forecast=())): m for m in members}
+        seconds = min(self._timeout, 2 * PROBE_SECONDS)
+        answered, silent = ray.wait(list(asked), num_returns=len(asked), timeout=seconds)
         held = {}
         for answer in answered:
             with suppress(ReplicaLost):
@@ -156,7 +156,7 @@ class Fleet:
         with self._lock:
             for answer in silent:
                 asked[answer].awaited = answer
-                asked[answer].deadline = time.monotonic() + self._timeout - patience
+                asked[answer].deadline = time.monotonic() + self._timeout - seconds
         return held
 
     def _answer(self, member: _Member, answer: Any) -> Any:
@@ -169,7 +169,7 @@ class Fleet:
         self._replace(member, cause)
         raise ReplicaLost(cause)
 
-    def _review(self) -> None:
+    def _check_health(self) -> None:
         for member in [m for m in self._living() if m.awaited]:
             if ray.wait([member.awaited], timeout=0)[0]:
                 with suppress(ReplicaLost):

@@ -19,14 +19,14 @@ from continuum.errors import BackendError, ContinuumError, describe
 from continuum.policy import ReusePolicy
 from continuum.protocols import Context, Finished
 
-LOOK_SECONDS = 2.0
+PROBE_SECONDS = 2.0
 POLL_SECONDS = 0.25
 """Also how long a cancelled call may run on."""
 
 Event = Delta | Finished | ContinuumError
 
 
-class Order(NamedTuple):
+class Task(NamedTuple):
     """A call, and the parts of its `Context` that can travel."""
 
     request: Request
@@ -51,25 +51,24 @@ class Replica:
     async def pid(self) -> int:
         return os.getpid()
 
-    async def look(self, order: Order) -> int:
+    async def probe(self, task: Task) -> int:
         """How much of the prompt could be skipped. Bad input is left for the call to report."""
 
-        def probe() -> int:
-            context = self._context(order, Cancellation())
-            return self._backend.probe(order.request.model, order.request, context).usable_len
+        def usable_len() -> int:
+            context = self._context(task, Cancellation())
+            return self._backend.probe(task.request.model, task.request, context).usable_len
 
         with suppress(ContinuumError, TimeoutError):
-            return await asyncio.wait_for(asyncio.to_thread(probe), LOOK_SECONDS)
+            return await asyncio.wait_for(asyncio.to_thread(usable_len), PROBE_SECONDS)
         return 0
 
-    async def poll(self, call: int, order: Order | None) -> list[Event]:
-        """The call's events since the last poll, if any. The first poll brings its order."""
-        if order:
+    async def poll(self, call: int, task: Task | None) -> list[Event]:
+        """The call's events since the last poll, if any. The first poll brings its task."""
+        if task:
             queue, cancellation = self._calls[call] = asyncio.Queue[Event](), Cancellation()
-            emit = partial(asyncio.get_running_loop().call_soon_threadsafe, queue.put_nowait)
-            threading.Thread(
-                target=self._run, args=(order, cancellation, emit), daemon=True
-            ).start()
+            call_soon: Callable[..., object] = asyncio.get_running_loop().call_soon_threadsafe
+            emit = partial(call_soon, queue.put_nowait)
+            threading.Thread(target=self._run, args=(task, cancellation, emit), daemon=True).start()
         queue, events = self._calls[call][0], []
         with suppress(TimeoutError):
             events.append(await asyncio.wait_for(queue.get(), POLL_SECONDS))
@@ -85,10 +84,10 @@ class Replica:
     async def clear(self, namespace: str | None, model: str | None) -> None:
         self._standalone.cache.clear(namespace=namespace, model=model)
 
-    def _run(self, order: Order, cancellation: Cancellation, emit: Callable[[Event], Any]) -> None:
+    def _run(self, task: Task, cancellation: Cancellation, emit: Callable[[Event], Any]) -> None:
         try:
-            context = self._context(order, cancellation)
-            with closing(self._backend.submit(order.request, context)) as events:
+            context = self._context(task, cancellation)
+            with closing(self._backend.submit(task.request, context)) as events:
                 for event in events:
                     emit(event)
         except ContinuumError as error:
@@ -96,12 +95,12 @@ class Replica:
         except Exception as error:
             emit(BackendError(f"the replica failed: {describe(error)}"))
 
-    def _context(self, order: Order, cancellation: Cancellation) -> Context:
-        context = self._standalone.context(order.request.model, order.identity, order.namespace)
+    def _context(self, task: Task, cancellation: Cancellation) -> Context:
+        context = self._standalone.context(task.request.model, task.identity, task.namespace)
         return context._replace(
-            policy=order.policy,
+            policy=task.policy,
             cancellation=cancellation,
-            forecast=lambda: order.forecast,
-            streams=order.streams,
-            stored_replies=tuple if order.keeps_reply else None,
+            forecast=lambda: task.forecast,
+            streams=task.streams,
+            stored_replies=tuple if task.keeps_reply else None,
         )

@@ -112,13 +112,13 @@ class MovablePool(HostPool):
 
     def copy(self, is_state: bool, source: int, destination: int) -> None:
         with self._guard.lock:
-            self._home(is_state, destination).copy(is_state, source, destination)
+            self._pool_to_write(is_state, destination).copy(is_state, source, destination)
 
     def write(self, is_state: bool, handle: int, data: bytes) -> None:
         with self._guard.lock:
-            self._home(is_state, handle).write(is_state, handle, data)
+            self._pool_to_write(is_state, handle).write(is_state, handle, data)
 
-    def _home(self, is_state: bool, handle: int) -> Any:
+    def _pool_to_write(self, is_state: bool, handle: int) -> Any:
         if not self._successor:
             self._written.add((is_state, handle))
         return self._successor or super()

@@ -69,13 +69,13 @@ def join_gloo(store: TCPStore, name: str, rank: int, size: int, timeout: float =
     with _reported(f"joining {size} ranks at {store.host}:{store.port}"):
         options = gloo._Options()
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-        where = {"interface": interface} if interface else {"hostname": _facing(store)}
+        where = {"interface": interface} if interface else {"hostname": _local_address(store)}
         options._devices, options._threads = [gloo.create_device(**where)], 1
         options._timeout = timedelta(seconds=timeout)
         return gloo(PrefixStore(name, store), rank, size, options)
 
 
-def _facing(store: TCPStore) -> str:
+def _local_address(store: TCPStore) -> str:
     """This host's address on the way to the store. Connecting a datagram socket sends nothing."""
     found = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)
     family, kind, *_, address = found[0]

@@ -169,8 +169,10 @@ def test_three_at_once_give_the_bits_of_each_alone(on_gpu, small_hybrid, monkeyp
 
 
 def test_state_that_was_moved_to_make_room_is_still_exact(on_gpu, small_hybrid, monkeypatch):
-    moves, retreat = [], placement.Side.retreat
-    monkeypatch.setattr(placement.Side, "retreat", lambda side: moves.append(1) or retreat(side))
+    moves, fill_hole = [], placement.Side.fill_hole
+    monkeypatch.setattr(
+        placement.Side, "fill_hole", lambda side: moves.append(1) or fill_hole(side)
+    )
     session = on_gpu.session(memory=27 << 10).using(model=small_hybrid)  # 6 states and 3 pages
     for seed in (1, 2):
         session.using(namespace="gone").generate(tokens(2, seed), max_tokens=1)

@@ -201,7 +201,7 @@ class SqliteChannel(Channel):
         super().__init__("sqlite://")
         self._turn = turn
 
-    def _resting_state(self) -> tuple[int, ...] | None:
+    def _idle_signature(self) -> tuple[int, ...] | None:
         """The file's signature, if no one has it open and it has no log to recover."""
         if self._path is None or any(
             Path(f"{self._path}-{log}").exists() for log in ("wal", "journal")
@@ -213,11 +213,11 @@ class SqliteChannel(Channel):
     def _connect(self) -> Any:
         if self._path is None and self._driver:
             return self._driver
-        self._hang_up()
+        self._close_driver()
         target, self.is_outdated = "file::memory:", False
         if self._path:
             # Even a reader makes -wal and -shm files, unless it is told that nothing changes.
-            self._frozen_as = self._resting_state() if self._readonly else None
+            self._frozen_as = self._idle_signature() if self._readonly else None
             mode = "ro&immutable=1" if self._frozen_as else "ro" if self._readonly else "rw"
             target = f"{self._path.as_uri()}?mode={mode}"
         driver = self._driver = sqlite3.connect(
@@ -238,7 +238,7 @@ class SqliteChannel(Channel):
 
     def _is_stale(self) -> bool:
         if self._frozen_as is not None:
-            return self._frozen_as != self._resting_state()
+            return self._frozen_as != self._idle_signature()
         if self.guard and self._path:
             self.guard.restore_index()
             if self._readonly and identity(self._path) != self.guard.identity:
@@ -255,7 +255,7 @@ class SqliteChannel(Channel):
             with suppress(*FAILURES):
                 self._driver.executescript("PRAGMA wal_checkpoint")
 
-    def _hang_up(self) -> None:
+    def _close_driver(self) -> None:
         if driver := self._driver:
             close = partial(sqlite3.Connection.close, driver)
             self.guard.leave(self, close) if self.guard else close()
@@ -267,7 +267,7 @@ class SqliteChannel(Channel):
                 self.guard.restore_index()
             super().disconnect()
             if self._path or self._closed:  # a store in memory ends with its connection
-                self._hang_up()
+                self._close_driver()
             elif self._driver:
                 self._driver.close()
 

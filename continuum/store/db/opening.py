@@ -68,7 +68,7 @@ def format_version(path: Path) -> str | None:
             version = _read_version(moment)
     except FAILURES as error:
         is_broken = isinstance(error, StoreError) or is_damage(error)
-        if is_broken and _bears_our_marks(path):
+        if is_broken and _looks_like_a_store(path):
             raise Damaged(path, cause_of(error)) from error
         raise StoreError(f"{path} is not a usable Continuum store: {cause_of(error)}") from error
     return known_version(version, path)
@@ -89,7 +89,7 @@ def _read_version(connection: Connection) -> str:
     return in_row
 
 
-def _bears_our_marks(path: Path) -> bool:
+def _looks_like_a_store(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(256 << 10)
     has_schema = b"\0" in start and b"CREATE INDEX ix_states_siblings" in start

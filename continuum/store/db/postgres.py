@@ -70,7 +70,7 @@ class _Driver(psycopg.Connection[Any]):
         except StopIteration as end:
             return end.value
 
-    def has_spoken_unasked(self) -> bool:
+    def has_unsolicited_data(self) -> bool:
         """All that the server says to an idle client of ours is that it is closing the line."""
         if sys.platform == "win32":
             return bool(select.select([self.fileno()], [], [], 0)[0])
@@ -129,7 +129,7 @@ class PostgresChannel(Channel):
             **({"default_transaction_read_only": "on"} if self._readonly else {}),
         }
         self._outages_before = self._outage.count
-        driver = self._driver = self._dial(make_conninfo(**options))
+        driver = self._driver = self._open_driver(make_conninfo(**options))
         driver.patience_seconds = seconds
         driver.execute(
             "SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[])"
@@ -138,7 +138,7 @@ class PostgresChannel(Channel):
         )
         return driver
 
-    def _dial(self, conninfo: str) -> _Driver:
+    def _open_driver(self, conninfo: str) -> _Driver:
         try:
             return _Driver.connect(conninfo, autocommit=True)
         except psycopg.Error as error:
@@ -150,7 +150,7 @@ class PostgresChannel(Channel):
     def _is_stale(self) -> bool:
         driver = self._driver
         is_older = self._outages_before != self._outage.count
-        return bool(driver.closed or is_older or driver.has_spoken_unasked())
+        return bool(driver.closed or is_older or driver.has_unsolicited_data())
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:

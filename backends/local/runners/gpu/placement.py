@@ -39,7 +39,7 @@ class Side:
             while self._owners and self._owners[-1] is None:
                 self._owners.pop()
 
-    def retreat(self) -> tuple[int, int]:
+    def fill_hole(self) -> tuple[int, int]:
         """Moves the last block into the lowest hole, and says from and to where."""
         assert len(self.slots) < len(self._owners), "more is in use than the budget allows"
         last, handle = len(self._owners) - 1, self._owners[-1]
@@ -70,5 +70,5 @@ class Placement:
         own, other = self.sides[is_state], self.sides[not is_state]
         fresh, moves = [own.take(handle) for handle in handles if handle not in own.slots], []
         while own.extent_bytes + other.extent_bytes > self._size_bytes:
-            moves.append(other.retreat())
+            moves.append(other.fill_hole())
         return Change(moves, fresh)
