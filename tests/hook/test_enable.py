@@ -2,8 +2,10 @@ import asyncio
 import json
 import os
 import sqlite3
+import sys
 import warnings
 from contextlib import closing
+from types import SimpleNamespace
 
 import boto3
 import httpx
@@ -275,3 +277,26 @@ def test_nothing_heavy_is_imported_before_the_first_model_call(provider, tmp_pat
     """
     none, own, headers = python(program, tmp_path / "a.db", provider.url).splitlines()
     assert (none, own) == ("set()", "{'httpx'}") and "x-continuum-tier" in headers
+
+
+def test_what_litellm_sends_from_rust_warns_and_is_kept_from_a_replay(monkeypatch):
+    class PublicDispatch:  # `make ecosystem` checks this against the real one
+        route = SimpleNamespace(value="messages")
+
+        def run(self, is_native, *, python, native):
+            return native("sent") if is_native else python("hooked")
+
+    module, sent = SimpleNamespace(PublicDispatch=PublicDispatch), []
+    monkeypatch.setitem(sys.modules, "litellm.rust_bridge.dispatch", module)
+
+    def run(is_native):
+        PublicDispatch().run(is_native, python=sent.append, native=sent.append)
+
+    continuum.enable()
+    with pytest.warns(ContinuumWarning, match="from Rust"):
+        run(True)
+    continuum.enable(cache="only")
+    run(False)
+    with pytest.raises(CacheMiss, match="LiteLLM"):
+        run(True)
+    assert sent == ["sent", "hooked"]

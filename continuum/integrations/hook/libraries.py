@@ -199,6 +199,23 @@ def _urllib(hook: Hook, do_open: Method, handler: Any, *arguments: Any, **option
     return do_open(handler, *arguments, **options)
 
 
+def _litellm(hook: Hook, run: Method, dispatch: Any, *arguments: Any, **options: Any) -> Any:
+    """LiteLLM sends some of its routes from Rust, where no request can be seen."""
+
+    def native(*given: Any) -> Any:
+        from continuum.wrap.errors import warn_once
+
+        route = dispatch.route.value
+        hook.guard(Head("LiteLLM's route", route, {}, is_providers=True), lambda: None)
+        announce("sent from Rust")
+        warn_once(_litellm, f"LiteLLM sends its {route} calls from Rust, so they are not hooked")
+        return options["native"](*given)
+
+    return run(
+        dispatch, *arguments, **options | ({"native": native} if "native" in options else {})
+    )
+
+
 def _genai(hook: Hook, uses_aiohttp: Method, client: Any) -> Any:
     """google-genai prefers aiohttp, but keeps an httpx client ready unless it has a certificate."""
     is_ready = getattr(client, "_async_httpx_client", None) is not None
@@ -219,6 +236,7 @@ PATCHES: dict[str, list[tuple[str, str, Any]]] = {
     "dspy._vendor.lm15.transports": _LM15,
     "aiohttp.client": [("ClientSession", "_request", _aiohttp)],
     "urllib.request": [("AbstractHTTPHandler", "do_open", _urllib)],
+    "litellm.rust_bridge.dispatch": [("PublicDispatch", run, _litellm) for run in ("run", "arun")],
     "google.genai._api_client": [("BaseApiClient", "_use_aiohttp", _genai)],
 }
 """By module: a class, its method, and what stands in for it."""
