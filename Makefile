@@ -5,7 +5,7 @@ KERNELS := $(wildcard backends/local/kernels/csrc/*)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test soak lint bench constraints
+.PHONY: demo test soak ecosystem lint bench constraints
 
 demo: .venv/installed
 	$(BIN)/continuum demo
@@ -15,6 +15,9 @@ test: .venv/installed-dev
 
 soak: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m soak $(ARGS)
+
+ecosystem:
+	PYTHON=$(PYTHON) tests/ecosystem/run $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
