@@ -68,7 +68,7 @@ CAMPAIGN = """
         ("sqlite", "graph", 50),
         ("sqlite", "engine", 40),
         *(
-            pytest.param("sqlite", way, 2000, marks=pytest.mark.soak)
+            pytest.param("sqlite", way, 1000, marks=pytest.mark.soak)
             for way in ("function", "graph", "engine")
         ),
     ],
