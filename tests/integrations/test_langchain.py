@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pydantic
 import pytest
@@ -149,6 +150,14 @@ def test_the_cache_keeps_five_votes_five_draws(tmp_path, provider, temperature):
     assert len(set(vote())) == 5
     recorded = vote(sampled="replay")
     assert recorded == vote(cache="only", readonly=True) == [f"reply {n}" for n in range(6, 11)]
+
+
+def test_the_cache_stores_no_failure_that_came_with_status_200(session, provider):
+    choice = {"index": 0, "message": {"role": "assistant", "content": "half"}}
+    body = {"choices": [choice | {"finish_reason": "aborted"}], "model": "m"}
+    provider.script = [Turn(body=json.dumps(body).encode())]
+    model = chat_openai(provider, cache=ContinuumCache(session))
+    assert [model.invoke("hi").content for _ in range(3)] == ["half", "reply 2", "reply 2"]
 
 
 def test_the_cache_serves_text_models_and_a_replay_miss_raises(session):

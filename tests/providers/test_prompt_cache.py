@@ -73,6 +73,11 @@ def test_an_agents_first_run_costs_under_a_quarter():
     assert input_cost(agent_log(), True) < 0.25 * input_cost(agent_log(), False)
 
 
+def test_the_tool_agent_logs_first_run_costs_under_a_quarter(data):
+    log = [*map(json.loads, (data / "workloads/tool_agent.jsonl").read_bytes().splitlines())]
+    assert input_cost(log, True) < 0.25 * input_cost(log, False)
+
+
 def test_requests_that_share_nothing_cost_no_more():
     log = [*unrelated(12)]
     assert input_cost(log, True) == input_cost(log, False) > 100_000

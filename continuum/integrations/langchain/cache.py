@@ -19,9 +19,12 @@ from continuum.keys import digest
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.lookup import Miss
 from continuum.session import Session
+from continuum.wire.chat import FINISHED
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _OF_ONE_RUN = ("id", "response_metadata", "usage_metadata")
+_REASONS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_FINISHED = FINISHED | {"refusal", "safety", "content_filtered", "guardrail_intervened"}
 
 
 class ContinuumCache(BaseCache):
@@ -70,8 +73,18 @@ class ContinuumCache(BaseCache):
         model = self._model()
         identity = digest("langchain", model.partition(":")[2]).hex()
         if messages := _messages(prompt):
-            return Foreign(model, "messages", messages, options, identity)
-        return Foreign(model, "prompt", prompt, options, identity)
+            return Foreign(model, "messages", messages, options, identity, is_finished=_is_finished)
+        return Foreign(model, "prompt", prompt, options, identity, is_finished=_is_finished)
+
+
+def _is_finished(raw: dict[str, Any]) -> bool:
+    """Where the model gives a reason for its end, that must be known to be no failure."""
+    for stored in raw["generations"]:
+        metadata = stored["message"]["data"]["response_metadata"] if "message" in stored else {}
+        given = {**(stored["generation_info"] or {}), **metadata}
+        if any(str(given[name]).lower() not in _FINISHED for name in _REASONS if given.get(name)):
+            return False
+    return True
 
 
 def _messages(prompt: str) -> list[Message]:
