@@ -105,14 +105,14 @@ class OpenTelemetryObserver(ReuseObserver):
             attributes["continuum.call_site"] = step.call_site
         if step.cost is None:
             self._unpriced.add(1, common)
-        for instrument, name, dollars in (
+        for instrument, attribute, dollars in (
             (self._cost, "continuum.cost", step.cost),
             (self._cost_saved, "continuum.cost.saved", step.cost_saved),
             (self._discount, "continuum.cost.cache_discount", step.cache_discount),
         ):
             if dollars is not None:
                 instrument.add(dollars, common)
-                attributes[name] = dollars
+                attributes[attribute] = dollars
         if self._captures_content:
             output = _message(reply.message) | {"finish_reason": reply.finish_reason}
             attributes["gen_ai.input.messages"] = json.dumps(list(map(_message, request.messages)))
