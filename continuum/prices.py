@@ -189,8 +189,11 @@ def _rate(rate: Any, num_tokens: int) -> float | None:
 
 @lru_cache(MAX_MODELS)
 def _listed(model: str) -> ModelInfo | None:
-    from genai_prices.data_snapshot import get_snapshot
-
+    try:
+        from genai_prices.data_snapshot import get_snapshot
+    except ImportError as error:  # a call that has been paid for must not fail for this
+        advise(f"no model has a listed price, as genai-prices cannot be imported: {error}")
+        return None
     snapshot = get_snapshot()
     for provider, name in _candidates(model):
         try:

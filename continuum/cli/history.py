@@ -14,23 +14,18 @@ from continuum import InvalidRequest
 from continuum.cli.console import (
     DEFAULT_STORE,
     JsonFlag,
+    PriceOption,
     StoreArgument,
     StoreOption,
     print_json,
     print_table,
     say,
 )
+from continuum.prices import Prices
 from continuum.sizes import format_size
 
 Since = Annotated[str | None, typer.Option(help="From this time: 24h, 7d or an ISO date.")]
 Until = Annotated[str | None, typer.Option(help="Up to this time.")]
-Prices = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--price",
-        help="For a million tokens: INPUT,OUTPUT or MODEL=INPUT,OUTPUT,CACHED; may be repeated.",
-    ),
-]
 MAX_ROWS = 20
 
 
@@ -47,37 +42,39 @@ def stats(
     store: StoreOption = DEFAULT_STORE,
     by: Annotated[
         list[str] | None,
-        typer.Option(help="tier, model, name, namespace, reason or run; may be repeated."),
+        typer.Option(help="tier, model, name, site, namespace, reason or run; may be repeated."),
     ] = None,
     since: Since = None,
     until: Until = None,
-    prices: Prices = None,
+    prices: PriceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what was reused and saved, and what the store holds."""
     from continuum.reporting.page import format_duration
-    from continuum.reporting.stats import GROUPINGS, collect, parse_prices
+    from continuum.reporting.repricing import PricedHistory
+    from continuum.reporting.stats import GROUPINGS, collect
     from continuum.store.store import Store
 
     groupings = by or (GROUPINGS if as_json else ("tier", "reason"))
     with Store.open(path or store, readonly=True) as opened:
-        found = collect(opened, groupings, *_window(since, until), parse_prices(prices or ()))
+        found = collect(PricedHistory(opened, Prices(prices), *_window(since, until)), groupings)
     if as_json:
         print_json(found.to_dict())
         return
+    has_money = found.totals.money.cost is not None
     for grouping, group in found.groups.items():
-        shown = sorted(group.items(), key=lambda item: -item[1].total_tokens)[:MAX_ROWS]
+        shown = sorted(group.items(), key=lambda item: item[1].weight, reverse=True)[:MAX_ROWS]
         rows = [
             [label or "(none)", f"{t.calls:,}", f"{t.tokens_saved:,}", f"{t.total_tokens:,}"]
             + [f"{t.token_reduction_ratio:.1%}", format_duration(t.seconds_saved)]
-            + [f"{money or 0:,.4f}" for money in (t.money_saved, t.money_spent) if prices]
+            + t.money.figures() * has_money
             for label, t in [*shown, *[("all calls", found.totals)] * (grouping != "reason")]
         ]
         columns = [grouping, ">calls", ">tokens saved", ">of", ">share", ">time saved"]
         title = f"By {grouping}" + f", the largest {MAX_ROWS} of {len(group):,}" * (
             len(group) > MAX_ROWS
         )
-        print_table(title, columns + [">money saved", ">spent"] * bool(prices), rows)
+        print_table(title, columns + [">spent", ">saved", ">discount"] * has_money, rows)
     held = [
         (t.tier, f"{t.entries:,}", format_size(t.bytes), f"{found.evictions[t.tier]:,}")
         for t in found.stored
@@ -87,6 +84,8 @@ def stats(
         for tier in ("prefix_kv", "gdn_state")
     ]
     print_table("Stored", ("tier", ">entries", ">size", ">evicted"), held)
+    if found.totals.calls:
+        say(found.totals.money)
 
 
 def explain(
@@ -99,6 +98,7 @@ def explain(
 ) -> None:
     """Say which tier served a stored step, or why each did not."""
     from continuum.metrics.explain import Explainer
+    from continuum.reporting.repricing import PricedHistory
     from continuum.store.rows.history import History
     from continuum.store.store import Store
 
@@ -124,6 +124,7 @@ def explain(
             record = min(
                 (s for s in misses if s.served_by == "backend"), key=attrgetter("started_at")
             )
+        PricedHistory(opened, Prices()).price(record)
         record.explainer = Explainer(history)
         if as_json:
             print_json({**record.to_dict(), "explanation": record.explain()})
@@ -137,18 +138,18 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("continuum-report.html"),
     since: Since = None,
     until: Until = None,
-    prices: Prices = None,
+    prices: PriceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write one self-contained HTML page about a store's runs."""
     from continuum.reporting.page import render
-    from continuum.reporting.stats import parse_prices
+    from continuum.reporting.repricing import PricedHistory
     from continuum.store.store import Store
 
     with Store.open(path or store, readonly=True) as opened:
         if output.resolve() == opened.path:
             raise InvalidRequest("--output would overwrite the store")
-        page = render(opened, *_window(since, until), parse_prices(prices or ()))
+        page = render(PricedHistory(opened, Prices(prices), *_window(since, until)))
     try:
         output.write_text(page, encoding="utf-8")
     except OSError as error:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import bisect
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -16,24 +15,31 @@ from continuum.calls import ReuseStepRecord
 from continuum.metrics.explain import Explainer
 from continuum.metrics.summary import printable
 from continuum.reporting import stats
+from continuum.reporting.advice import best_changes
+from continuum.reporting.repricing import PricedHistory
 from continuum.sizes import format_size
+from continuum.spending import format_dollars
 from continuum.store.rows.history import History
-from continuum.store.store import Store
 
 MAX_RUNS, MAX_BARS, MAX_NODES, MAX_MISSES = 20, 60, 120, 10
+MAX_CHANGES, MAX_GROUPS = 3, 8
 TIERS = ("backend", "prefix_kv", "gdn_state", "memo", "semantic")
 NODE_WIDTH, NODE_HEIGHT, COLUMN_GAP, ROW_GAP = 150, 40, 64, 14
 
 
-def render(store: Store, since: float, until: float, prices: Mapping[str, stats.Price]) -> str:
-    history = History(store)
-    summary = stats.collect(store, ("tier", "reason"), since, until, prices)
-    graphs = {run["id"]: run for run in deque(history.runs(since, until), MAX_BARS)}
-    runs, num_runs = _newest_runs(partial(history.steps, since, until), graphs)
+def render(steps: PricedHistory) -> str:
+    history = History(store := steps.store)
+    summary = stats.collect(steps, ("tier", "reason", "site", "model"))
+    graphs = {run["id"]: run for run in deque(history.runs(*steps.window), MAX_BARS)}
+    runs, num_runs = _newest_runs(steps, graphs)
     misses = heapq.nlargest(
         MAX_MISSES,
-        (step for step in history.steps(since, until) if step.served_by == "backend"),
-        key=lambda step: (step.total_tokens - step.tokens_saved + step.output_tokens, step.seconds),
+        (step for step in steps if step.served_by == "backend"),
+        key=lambda step: (
+            step.cost or 0,
+            step.total_tokens - step.tokens_saved + step.output_tokens,
+            step.seconds,
+        ),
     )
     for step in misses:
         step.explainer = Explainer(history)
@@ -48,9 +54,13 @@ def render(store: Store, since: float, until: float, prices: Mapping[str, stats.
         lstrip_blocks=True,
     )
     environment.filters |= {"size": format_size, "duration": format_duration, "moment": _moment}
+    environment.filters["dollars"] = format_dollars
     return environment.get_template("page.html").render(
         name=store.path.name if store.path else store.name,
         summary=summary,
+        changes=best_changes(steps, MAX_CHANGES) if summary.totals.money.cost else [],
+        sites=_costliest(summary.groups["site"]),
+        models=_costliest(summary.groups["model"]),
         tiers=TIERS,
         bars=runs[-MAX_BARS:],
         runs=runs[-MAX_RUNS:][::-1],
@@ -59,6 +69,10 @@ def render(store: Store, since: float, until: float, prices: Mapping[str, stats.
         node_width=NODE_WIDTH,
         node_height=NODE_HEIGHT,
     )
+
+
+def _costliest(groups: dict[str, stats.Totals]) -> list[tuple[str, stats.Totals]]:
+    return heapq.nlargest(MAX_GROUPS, groups.items(), key=lambda item: item[1].weight)
 
 
 def format_duration(seconds: float) -> str:
@@ -77,11 +91,11 @@ def _run_of(step: ReuseStepRecord) -> str:
 
 
 def _newest_runs(
-    steps: Callable[[], Iterator[ReuseStepRecord]], graphs: dict[str, Any]
+    steps: Iterable[ReuseStepRecord], graphs: dict[str, Any]
 ) -> tuple[list[dict[str, Any]], int]:
     """Oldest first, and how many there are in all. Of their steps it keeps those to be drawn."""
     starts = {run: graph["started_at"] for run, graph in graphs.items()}
-    for step in steps():
+    for step in steps:
         run = _run_of(step)
         starts[run] = min(starts.get(run, step.started_at), step.started_at)
     runs: dict[str, dict[str, Any]] = {
@@ -90,7 +104,7 @@ def _newest_runs(
         | {"tokens": dict.fromkeys(TIERS, 0), "nodes": graphs.get(run, {}).get("nodes", [])}
         for run in sorted(starts, key=starts.__getitem__)[-MAX_BARS:]
     }
-    for step in steps():
+    for step in steps:
         if own := runs.get(_run_of(step)):
             own["num_calls"] += 1
             own["seconds"] = max(own["seconds"], step.started_at + step.seconds - own["started_at"])

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from continuum.calls import Reason, ReuseStepRecord, Tier
 from continuum.errors import InvalidRequest
+from continuum.metrics.money import Money
+from continuum.reporting.repricing import PricedHistory
 from continuum.store import schema
 from continuum.store.rows.history import History
-from continuum.store.store import Store
 
 _TABLES = {
     "memo": schema.replies,
@@ -41,31 +41,6 @@ def parse_time(text: str, now: float) -> float:
         ) from None
 
 
-class Price(NamedTuple):
-    """For a million tokens. `cached` is what the provider asks for a prompt token that it skips."""
-
-    input: float
-    output: float
-    cached: float = 0.0
-
-
-def parse_prices(texts: Iterable[str]) -> dict[str, Price]:
-    """Each is "[MODEL=]INPUT,OUTPUT[,CACHED]". One with no model is for all the others."""
-    prices = {}
-    for text in texts:
-        model, _, figures = text.rpartition("=")
-        try:
-            prices[model] = Price(*map(float, figures.split(",")))
-            is_valid = all(0 <= figure < math.inf for figure in prices[model])
-        except (TypeError, ValueError):
-            is_valid = False
-        if not is_valid:
-            raise InvalidRequest(
-                f"a price is [MODEL=]INPUT,OUTPUT[,CACHED] for a million tokens, not {text!r}"
-            )
-    return prices
-
-
 @dataclass(slots=True)
 class Totals:
     calls: int = 0
@@ -75,10 +50,9 @@ class Totals:
     output_tokens_saved: int = 0
     seconds: float = 0.0
     seconds_saved: float = 0.0
-    money_saved: float | None = None
-    money_spent: float | None = None
+    money: Money = field(default_factory=Money)
 
-    def add(self, step: ReuseStepRecord, price: Price | None = None) -> None:
+    def add(self, step: ReuseStepRecord) -> None:
         is_stored_reply = step.served_by != "backend"
         self.calls += 1
         self.hits += step.hit
@@ -87,21 +61,29 @@ class Totals:
         self.output_tokens_saved += step.output_tokens * is_stored_reply
         self.seconds += step.seconds
         self.seconds_saved += step.seconds_saved
-        if price:
-            full = step.total_tokens * price.input + step.output_tokens * price.output
-            saved = full if is_stored_reply else step.tokens_saved * (price.input - price.cached)
-            self.money_saved = (self.money_saved or 0) + saved / 1e6
-            self.money_spent = (self.money_spent or 0) + (full - saved) / 1e6
+        self.money.add(step)
+
+    @property
+    def weight(self) -> tuple[float, int]:
+        """What groups are ranked by."""
+        return self.money.cost or 0, self.total_tokens
 
     @property
     def token_reduction_ratio(self) -> float:
         return self.tokens_saved / self.total_tokens if self.total_tokens else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {
-            "hit_rate": self.hits / self.calls if self.calls else 0.0,
-            "token_reduction_ratio": self.token_reduction_ratio,
-        }
+        values = asdict(self)
+        money: dict[str, Any] = values.pop("money")
+        money["money_spent"], money["money_saved"] = money.pop("cost"), money.pop("cost_saved")
+        return (
+            values
+            | money
+            | {
+                "hit_rate": self.hits / self.calls if self.calls else 0.0,
+                "token_reduction_ratio": self.token_reduction_ratio,
+            }
+        )
 
 
 def miss_reason(step: ReuseStepRecord) -> str | None:
@@ -123,6 +105,7 @@ GROUPINGS: dict[str, Callable[[ReuseStepRecord], str | None]] = {
     "tier": lambda step: step.tier,
     "model": lambda step: step.model,
     "name": lambda step: re.sub(r"\[\d+\]/", "[]/", step.node_name),
+    "site": lambda step: step.call_site,
     "namespace": lambda step: step.namespace,
     "reason": miss_reason,
     "run": lambda step: step.run,
@@ -154,21 +137,19 @@ class Stats:
         }
 
 
-def collect(
-    store: Store, groupings: Iterable[str], since: float, until: float, prices: Mapping[str, Price]
-) -> Stats:
+def collect(steps: PricedHistory, groupings: Iterable[str]) -> Stats:
     groups = {grouping: defaultdict[str, Totals](Totals) for grouping in groupings}
     if unknown := groups.keys() - GROUPINGS.keys():
         raise InvalidRequest(f"stats can be by {', '.join(GROUPINGS)}, not by {min(unknown)!r}")
-    history, totals = History(store), Totals()
-    for step in history.steps(since, until):
-        price = prices.get(step.model) or prices.get("")
-        totals.add(step, price)
+    store, totals = steps.store, Totals()
+    for step in steps:
+        totals.add(step)
         for grouping, group in groups.items():
             if (label := GROUPINGS[grouping](step)) is not None:
-                group[label].add(step, price)
+                group[label].add(step)
+    steps.prices.warn_of_unmatched()
     plain = {grouping: dict(group) for grouping, group in groups.items()}
     tables = store.tables()
     held = {tier: store.totals(table) for tier, table in _TABLES.items() if table in tables}
     stored = [Stored(tier, count, size) for tier, (count, size) in held.items()]
-    return Stats(totals, plain, history.evictions(since, until), stored)
+    return Stats(totals, plain, History(store).evictions(*steps.window), stored)

@@ -41,7 +41,7 @@ def read_store(location: str, reading: Reading) -> Iterator[Logged]:
                     continue
                 response = _response(stored) if isinstance(stored, StoredReply) else None
                 try:
-                    yield from _read(step, orjson.loads(text), response, reading)
+                    yield from read_step(step, orjson.loads(text), response, reading)
                 except (InvalidRequest, *MALFORMED):
                     reading.notes["Left out, steps whose request has another shape"] += 1
 
@@ -51,7 +51,7 @@ def _response(stored: StoredReply) -> Json | None:
     return raw
 
 
-def _read(
+def read_step(
     step: ReuseStepRecord, request: Json, response: Json | None, reading: Reading
 ) -> Iterator[Logged]:
     options = request.pop("options")

@@ -33,11 +33,19 @@ class _Lender:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Optional[ModuleSpec]:  # noqa: UP045
         if name == "continuum":
             return PathFinder.find_spec(name, [os.path.dirname(_PACKAGE)])
-        frame = sys._getframe(1)
+        return PathFinder.find_spec(name, self._folders) if self._lends() and path is None else None
+
+    def find_distributions(self, context: Any) -> Any:
+        """A package may ask for its own version as it is imported."""
+        if not (context.name and self._lends()):
+            return ()
+        return PathFinder.find_distributions(type(context)(name=context.name, path=self._folders))
+
+    def _lends(self) -> bool:
+        frame = sys._getframe(2)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(_IMPORTERS):
             frame = frame.f_back
-        is_ours = os.path.realpath(frame.f_code.co_filename).startswith(self._borrowers)
-        return PathFinder.find_spec(name, self._folders) if is_ours and path is None else None
+        return os.path.realpath(frame.f_code.co_filename).startswith(self._borrowers)
 
 
 _IMPORTERS = ("importlib", "_frozen_importlib")
