@@ -65,12 +65,14 @@ def stats(
     for grouping, group in found.groups.items():
         shown = sorted(group.items(), key=lambda item: item[1].weight, reverse=True)[:MAX_ROWS]
         rows = [
-            [label or "(none)", f"{t.calls:,}", f"{t.tokens_saved:,}", f"{t.total_tokens:,}"]
+            [label or "(none)", f"{t.calls:,}"]
+            + [f"{t.tokens_saved:,}", f"{t.total_tokens:,}"] * (not has_money)
             + [f"{t.token_reduction_ratio:.1%}", format_duration(t.seconds_saved)]
             + t.money.figures() * has_money
             for label, t in [*shown, *[("all calls", found.totals)] * (grouping != "reason")]
         ]
-        columns = [grouping, ">calls", ">tokens saved", ">of", ">share", ">time saved"]
+        tokens = [">reused"] if has_money else [">tokens saved", ">of", ">share"]  # to fit a line
+        columns = [grouping, ">calls", *tokens, ">time saved"]
         title = f"By {grouping}" + f", the largest {MAX_ROWS} of {len(group):,}" * (
             len(group) > MAX_ROWS
         )

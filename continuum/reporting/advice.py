@@ -124,9 +124,7 @@ def _for_prefixes(
     also = f"; if the provider then caches nothing, {_USE_CACHE}" if never_read else ""
     for breaker in found.breakers:
         if (saved := scale * (breaker.cost_saved_if_mended or 0)) > MIN_SHARE * cost:
-            remedy = (
-                breaker.advice + f"; if the provider then caches nothing, {_USE_CACHE}" * never_read
-            )
+            remedy = breaker.advice + also
             example = breaker.example.partition(": ")[2]
             yield Change(saved, breaker.description, place, breaker.requests, remedy, example, True)
 

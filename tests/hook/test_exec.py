@@ -46,8 +46,9 @@ def test_an_unchanged_program_calls_no_provider_on_its_second_run(provider, monk
         cold, warm = (run("--", sys.executable, agent) for _ in range(2))
     assert cold.stdout == "call_1_0 reply 2\ntoolu_3_0 reply 4\ntooluse_1_0 reply 2\n"
     assert warm.stdout == cold.stdout and (len(provider.seen), len(bedrock.seen)) == (4, 2)
-    missed = "continuum: 6 calls, 0 hits, 0 tokens saved; commonest miss: first seen (6)\n"
-    assert (cold.stderr, warm.stderr) == (missed, "continuum: 6 calls, 6 hits, 300 tokens saved\n")
+    line = "continuum: 6 calls, {} hits, {} tokens saved; 6 calls had no price{}\n".format
+    assert cold.stderr == line(0, 0, "; commonest miss: first seen (6)")
+    assert warm.stderr == line(6, 300, "")
 
 
 def test_editing_the_fourth_of_six_prompts_pays_for_three_and_explain_shows_the_edit(provider):
@@ -94,7 +95,8 @@ def test_a_replay_raises_and_no_option_of_the_programs_makes_it_spend(provider):
     """
     done = run("--cache", "only", "--namespace", "a", *program(replay), code=1)
     assert done.stdout == "reply 1\n" and "CacheMiss" in done.stderr and len(provider.seen) == 1
-    assert done.stderr.endswith("2 calls, 1 hit, 50 tokens saved; commonest miss: not stored (1)\n")
+    line = "2 calls, 1 hit, 50 tokens saved; 1 call had no price; commonest miss: not stored (1)\n"
+    assert done.stderr.endswith(line)
     done = run("--cache", "only", "--store", "absent.db", *program("ask()"), code=1)
     assert "no store at absent.db" in done.stderr and "CacheMiss" in done.stderr
     assert "continuum: 1 call, 0 hits" in done.stderr
@@ -177,7 +179,7 @@ def test_the_proxy_serves_what_is_not_hooked_and_a_hooked_call_to_it_counts_once
     """
     cold, warm = (run("--proxy", *program(both)) for _ in range(2))
     assert cold.stdout == warm.stdout == "reply 1\nreply 2\n" and len(provider.seen) == 2
-    assert warm.stderr == "continuum: 2 calls, 2 hits, 100 tokens saved\n"
+    assert warm.stderr == "continuum: 2 calls, 2 hits, 100 tokens saved; 2 calls had no price\n"
 
 
 def test_bad_input_is_refused_before_anything_runs():

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from continuum import ContinuumWarning, Session
+from continuum import Session
 from continuum.prices import Prices
 from continuum.reporting.advice import best_changes
 from continuum.reporting.repricing import PricedHistory

@@ -15,7 +15,7 @@ from tests.support.sessions import ECHO, Echo
 def observe(**settings):
     spans, reader, tracers = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
     tracers.add_span_processor(SimpleSpanProcessor(spans))
-    session, g = Session("s", Echo().backends), Graph()
+    session, g = Session("s", Echo().backends, prices="1e6,0"), Graph()
     session.set_memo_table(MemoTable())
     session.set_observer(OpenTelemetryObserver(tracers, MeterProvider([reader]), **settings))
     g.output(
@@ -78,3 +78,14 @@ def test_counters_add_up():
     memo = [p for p in points["continuum.lookups"] if p.attributes["continuum.tier"] == "memo"]
     assert {p.attributes["continuum.reason"]: p.value for p in memo} == {"first_seen": 1, "hit": 1}
     assert sum(point.count for point in points["gen_ai.client.inference.duration"]) == 2
+
+
+def test_money_is_on_spans_and_in_counters():
+    spans, points = observe()
+    for name, dollars in {
+        "cost": [3, 0],
+        "cost.saved": [0, 3],
+        "cost.cache_discount": [0, 0],
+    }.items():
+        assert [span.attributes[f"continuum.{name}"] for span in spans[::3]] == dollars
+        assert sum(point.value for point in points[f"continuum.{name}"]) == sum(dollars)

@@ -1,4 +1,4 @@
-"""An agent that wastes money in known ways. The README's picture is of its store."""
+"""An agent that wastes money in known ways."""
 
 from continuum import Session
 from tests.support.billing import CLAUDE, GPT, billing

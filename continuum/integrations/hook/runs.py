@@ -138,7 +138,7 @@ def summary(calls: Sequence[Counted]) -> str:
     for call in calls:
         if call.model or call.miss not in _REFUSED:
             money.add(call)
-    if money.cost is not None:
+    if money.cost is not None or money.unpriced_calls:
         line += f"; {money}"
     for reason, times in misses.most_common(1):
         line += f"; commonest miss: {reason} ({times:,})"
