@@ -124,7 +124,7 @@ class Store:
     def fetch(self, statement: Statement, **values: Any) -> list[Any]:
         """Like `ask`, for a lookup by key, as plain tuples."""
         try:
-            return self._reader.fetch(statement, values)
+            return self.database.finder.fetch(statement, values)
         except FAILURES as error:
             return self._unread(error)
 

@@ -22,6 +22,10 @@ class Database(Protocol):
     """How often another file has taken the place of the one that was opened."""
 
     @property
+    def finder(self) -> Channel:
+        """For lookups by key, which must not wait for a long query."""
+
+    @property
     def reader(self) -> Channel: ...
 
     @property

@@ -80,7 +80,7 @@ class Invalidations(ForkSafe):
             self._skip_to_newest()
 
     def _skip_to_newest(self) -> None:
-        newest = self._database.reader.read(lambda connection: connection.execute(_NEWEST).first())
+        newest = self._database.finder.read(lambda connection: connection.execute(_NEWEST).first())
         self.last_heard, self._last_checksum = newest or (0, b"")
 
     def listen(self, listener: Callable[[Scope], object]) -> None:
@@ -126,7 +126,7 @@ class Invalidations(ForkSafe):
                 if (num_replacements := database.num_replacements) != self._num_replacements:
                     self._start_over()
                     self._num_replacements = num_replacements
-                self._hear(database.reader.fetch(_SINCE, {"last": self.last_heard}))
+                self._hear(database.finder.fetch(_SINCE, {"last": self.last_heard}))
             except FAILURES as error:  # the next call tries again
                 self.is_behind = isinstance(error, Unreachable)
                 return

@@ -48,7 +48,7 @@ class LocalDatabase:
         self.num_outages = self.num_replacements = 0
         self._identity, self._unreported = identity(path) if path else None, ""
         if readonly:
-            self.reader = self.writer = SqliteChannel(path, readonly=True)
+            self.finder = self.reader = self.writer = SqliteChannel(path, readonly=True)
         elif path:
             # The rest of the log's room is for the commit that passes this mark.
             full_log = budget.log_bytes(disk_bytes) // 4
@@ -60,9 +60,9 @@ class LocalDatabase:
                 f"journal_size_limit={full_log}",
             ]
             self.writer = SqliteChannel(path, pragmas=pragmas, turn=self._turn)
-            self.reader = SqliteChannel(path)
+            self.finder, self.reader = SqliteChannel(path), SqliteChannel(path)
         else:
-            self.reader = self.writer = SqliteChannel(None)
+            self.finder = self.reader = self.writer = SqliteChannel(None)
             opening.initialise(self.writer)
 
     @classmethod
@@ -96,7 +96,7 @@ class LocalDatabase:
         assert self.path
         if (found := identity(self.path)) != self._identity or found is None:
             return Accident.REPLACED if found else Accident.DELETED
-        guard = self.writer.guard or self.reader.guard
+        guard = self.writer.guard or self.finder.guard
         return guard.accident() if guard and guard.identity == found else None
 
     def _recover(self, accident: Accident) -> None:
@@ -109,7 +109,7 @@ class LocalDatabase:
             with opening.drafting(self.path) as draft:
                 shutil.copyfile(self.path, draft)
                 opening.put_in_place(draft, self.path)
-        elif guard := self.writer.guard or self.reader.guard:
+        elif guard := self.writer.guard or self.finder.guard:
             guard.remove_logs()
         opening.prepare_in_turn(self.path)
         self._reconnect()
@@ -121,7 +121,7 @@ class LocalDatabase:
     def _reconnect(self) -> None:
         assert self.path
         self.writer.disconnect()
-        self.reader.is_outdated = True
+        self.finder.is_outdated = self.reader.is_outdated = True
         self._identity = identity(self.path)
         self.num_outages = self.num_replacements = self.num_replacements + 1
 
@@ -198,7 +198,7 @@ class LocalDatabase:
         return total
 
     def close(self) -> None:
-        for channel in (self.reader, self.writer):
+        for channel in (self.finder, self.reader, self.writer):
             channel.close()
 
 

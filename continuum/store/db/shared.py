@@ -47,7 +47,7 @@ class SharedDatabase:
         )
         probe = self._set_up if tolerates_outages else None
         self.outage = Outage(f"the store {self.name}", "calls go on uncached", probe)
-        self.reader = PostgresChannel(server, self.outage, seconds, readonly=True)
+        self.finder = self.reader = PostgresChannel(server, self.outage, seconds, readonly=True)
         self.writer = PostgresChannel(server, self.outage, seconds, readonly=readonly)
         self.blobs = SharedBlobs(self.lock, seconds, tolerates_outages)
         self.stamp = Stamp(lease_seconds=LEASE_SECONDS)
