@@ -130,7 +130,8 @@ class Api(ABC):
         found = self.match(path := unquote(parts.path))
         assert found
         options: Json = body | found.groupdict()
-        content, model = options.pop(self.prompt_field), options.pop("model", "")
+        content, model = options.pop(self.prompt_field), options.pop("model", None)
+        model = "" if model is None else model  # at Azure the URL has the deployment
         options.pop("stream", None)
         options.pop("stream_options", None)
         for name in self.unkeyed:

@@ -170,6 +170,17 @@ def test_ids_that_a_client_makes_up_are_keyed_by_what_they_pair(path):
     assert keyed("ab", "ba") != keyed("ab", "ab") != keyed("ab", "ab", given="y")
 
 
+def test_a_null_model_is_stored_under_azures_deployment(session, provider):
+    """As LangChain's client for Azure sends it."""
+
+    def ask(deployment):
+        url = f"{provider.root}/openai/deployments/{deployment}/chat/completions"
+        return client.post(url, json=MESSAGES | {"model": None}).json()["id"]
+
+    with session.http_client() as client:
+        assert list(map(ask, "aab")) == ["chatcmpl-1", "chatcmpl-1", "chatcmpl-2"]
+
+
 def test_a_gemini_stream_replays_chunk_for_chunk(session):
     """Its SDK's chats put each chunk in the history, and so in the next key."""
     with Provider(Gemini) as provider, session.http_client() as client:

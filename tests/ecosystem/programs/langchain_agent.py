@@ -2,6 +2,7 @@ import asyncio
 
 from langchain.agents import create_agent
 from langchain.chat_models import init_chat_model
+from langchain_openai import AzureChatOpenAI
 
 
 def get_weather(city: str) -> str:
@@ -24,6 +25,9 @@ for model in models:
     for chunk in init_chat_model(model).stream("Tell me a joke."):
         print(chunk.text, end="")
     print()
+
+azure = AzureChatOpenAI(azure_deployment="chat", api_version="2024-10-21")
+print(azure.invoke("Tell me a joke.").text)
 
 
 async def main():
