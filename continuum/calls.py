@@ -209,6 +209,7 @@ class ReuseStepRecord(_Explainable):
 
 
 _STEP_FIELDS = tuple(f.name for f in fields(ReuseStepRecord))
+_step_values = attrgetter(*_STEP_FIELDS)
 _NUM_NAMED = _STEP_FIELDS.index("usage")
 """The store deflates the names of format 1 away. A lone record has its other fields as a list."""
 _NAMED, _LISTED = _STEP_FIELDS[:_NUM_NAMED], _STEP_FIELDS[_NUM_NAMED:]
@@ -216,8 +217,10 @@ _named_values, _listed_values = attrgetter(*_NAMED), attrgetter(*_LISTED)
 
 
 def dump_steps(steps: list[ReuseStepRecord]) -> bytes:
-    """Among several, the names that repeat take no room either, and this way is the quicker."""
-    return orjson.dumps(steps if len(steps) > 1 else [*map(_compact, steps)], default=list)
+    """Several are a table under a row of names."""
+    if len(steps) == 1:
+        return orjson.dumps([_compact(steps[0])], default=list)
+    return orjson.dumps([_STEP_FIELDS, *map(_step_values, steps)], default=list)
 
 
 def _compact(step: ReuseStepRecord) -> dict[str, Any]:
@@ -228,8 +231,10 @@ def _compact(step: ReuseStepRecord) -> dict[str, Any]:
 
 
 def load_steps(data: bytes | str) -> list[ReuseStepRecord]:
-    steps = []
-    for values in orjson.loads(data):
+    steps, rows = [], orjson.loads(data)
+    if rows and isinstance(rows[0], list):
+        rows = [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
+    for values in rows:
         values.update(zip(_LISTED, values.pop("+", ()), strict=False))
         steps.append(step := ReuseStepRecord(**values))
         step.lookups = tuple(

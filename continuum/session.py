@@ -25,9 +25,9 @@ from continuum.pipeline.call import (
 from continuum.pipeline.controls import Location, SessionControls, of_type
 from continuum.pipeline.graph_host import GraphHost
 from continuum.pipeline.ignoring import Ignored, names_of
-from continuum.pipeline.lookup import Hit, Miss, alookup, finish, lookup, serve
+from continuum.pipeline.lookup import Hit, Miss, alookup, complete, lookup, serve
 from continuum.pipeline.runtime import Runtime
-from continuum.pipeline.streams import AsyncStream, Steps, Stream, in_thread
+from continuum.pipeline.streams import AsyncStream, Stream, in_thread
 from continuum.policy import CacheMode
 from continuum.prices import GivenPrices
 from continuum.registry import BackendRegistry
@@ -187,29 +187,27 @@ class Session(SessionControls):
         self, messages: Sequence[Message], *, model: str | None = None, **options: Any
     ) -> Reply:
         """The reply to OpenAI-style messages. The model may be left to the session's defaults."""
-        return finish(
-            self._steps(self._call("messages", messages, model, options), Cancellation(), False)
+        return complete(
+            self._runtime, self._call("messages", messages, model, options), Cancellation()
         )
 
     def generate(
         self, prompt: str | Sequence[int], *, model: str | None = None, **options: Any
     ) -> Reply:
         """Continues text or token ids, with no chat template."""
-        return finish(
-            self._steps(self._call("prompt", prompt, model, options), Cancellation(), False)
-        )
+        return complete(self._runtime, self._call("prompt", prompt, model, options), Cancellation())
 
     def stream(
         self, messages: Sequence[Message], *, model: str | None = None, **options: Any
     ) -> Stream:
         call, cancellation = self._call("messages", messages, model, options), Cancellation()
-        return Stream(self._steps(call, cancellation, True), cancellation)
+        return Stream(serve(self._runtime, call, cancellation, True), cancellation)
 
     def stream_generate(
         self, prompt: str | Sequence[int], *, model: str | None = None, **options: Any
     ) -> Stream:
         call, cancellation = self._call("prompt", prompt, model, options), Cancellation()
-        return Stream(self._steps(call, cancellation, True), cancellation)
+        return Stream(serve(self._runtime, call, cancellation, True), cancellation)
 
     async def arun(
         self, graph: Graph, inputs: Inputs | None = None, run_id: str | None = None
@@ -248,12 +246,7 @@ class Session(SessionControls):
 
     async def _await(self, call: Call) -> Reply:
         cancellation = Cancellation()
-        return await in_thread(
-            partial(finish, self._steps(call, cancellation, False)), cancellation
-        )
-
-    def _steps(self, call: Call, cancellation: Cancellation, streams: bool) -> Steps:
-        return serve(self._runtime, call, cancellation, streams)
+        return await in_thread(partial(complete, self._runtime, call, cancellation), cancellation)
 
     def _run(
         self, graph: Graph, inputs: Inputs | None, run_id: str | None, host: GraphHost
@@ -299,7 +292,9 @@ class Session(SessionControls):
 
     def relay(self, foreign: Foreign, streams: bool, cancellation: Cancellation) -> Stream:
         """`lookup`, for a call that brings its own backend."""
-        return Stream(self._steps(self._foreign_call(foreign), cancellation, streams), cancellation)
+        return Stream(
+            serve(self._runtime, self._foreign_call(foreign), cancellation, streams), cancellation
+        )
 
     def _foreign_call(self, foreign: Foreign) -> Call:
         namespace, options, records = self._surroundings()

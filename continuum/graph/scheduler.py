@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextvars
 import queue
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from continuum.calls import Reply
+from continuum.concurrency import start_thread
 from continuum.errors import ContinuumError, InvalidRequest, NodeError, describe
 from continuum.graph.host import Host
 from continuum.graph.nodes import Node
@@ -72,7 +73,6 @@ class Scheduler:
         """After a failure nothing new starts, but what is running may finish and be kept."""
         for node in outputs:
             self._start(node)
-        pool = ThreadPoolExecutor(MAX_PARALLEL, "continuum-node")
         try:
             while True:
                 while self._ready:
@@ -82,7 +82,7 @@ class Scheduler:
                 if not self._news.empty():
                     self._hear(self._news.get())
                 elif not failure and (work := self._next_work()):
-                    self._dispatch(pool, *work)
+                    self._dispatch(*work)
                 elif self._num_running:
                     if self._taking_place is None:
                         self._on_idle()
@@ -92,8 +92,6 @@ class Scheduler:
         except BaseException:
             self._host.cancellation.request()
             raise
-        finally:
-            pool.shutdown(wait=False)
         if failure := failure or self._cycle():
             if isinstance(failure, ContinuumError):
                 failure.partial = {node.name: value for node, value in self.values.items()}
@@ -173,7 +171,7 @@ class Scheduler:
                 return self._work[True].popleft()
         return None
 
-    def _dispatch(self, pool: ThreadPoolExecutor, task: _Task, work: Work) -> None:
+    def _dispatch(self, task: _Task, work: Work) -> None:
         def run() -> None:
             task.started_at = time.time()
             try:
@@ -184,7 +182,8 @@ class Scheduler:
         self._num_running += 1
         if work.is_in_order:
             self._taking_place = task
-        pool.submit(contextvars.copy_context().run, run)
+        in_context = contextvars.copy_context().run
+        start_thread(threading.Thread(target=in_context, args=[run], name="continuum-node"))
 
     def _hear(self, news: _Task | _Outcome) -> None:
         """A task by itself has taken its place. With an outcome, it has ended."""

@@ -12,7 +12,7 @@ from continuum.calls import Reply, Request, ReuseStepRecord, has_seed
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, one_spelling
 from continuum.pipeline.ignoring import Ignored
-from continuum.pipeline.inputs import inline_images, plain_format
+from continuum.pipeline.inputs import inline_images, is_plain_text, plain_format
 from continuum.policy import CacheMode
 from continuum.protocols import Backend
 from continuum.scope import Moment, Origin
@@ -132,11 +132,11 @@ def make_call(
         raise InvalidRequest(f"model must be 'backend:name', not {model!r:.80}")
     if (given_format := theirs.get("response_format")) is not None:
         theirs["response_format"] = plain_format(given_format)
-    is_respelled = False
-    if kind == "messages" and isinstance(content, list | tuple):
+    is_respelled, is_text = False, kind == "messages" and is_plain_text(content)
+    if kind == "messages" and not is_text and isinstance(content, list | tuple):
         content = spelled = inline_images(content)
         is_respelled = any(one_spelling(message) is not message for message in spelled)
-    call = _assemble(model, kind, content, theirs, ours, namespace)
+    call = _assemble(model, kind, content, theirs, ours, namespace, is_text)
     if isinstance(given_format, type):
         call.format_class = given_format
     if is_respelled or ignored:
@@ -171,6 +171,7 @@ def _assemble(
     theirs: Mapping[str, Any],
     ours: dict[str, Any],
     namespace: str,
+    is_text: bool = False,
 ) -> Call:
     body = canonical_request(kind, content, theirs)
     name = "chat" if kind == "messages" else "generate"
@@ -182,8 +183,8 @@ def _assemble(
         for option, value in ours.items():
             setattr(call, option, _CASTS[option](value) if option in _CASTS else value)
     # What is behind an address is not in the key, so a reply keeps only for as long as is said.
-    may_link = call.cache is CacheMode.USE and call.ttl is None and b'url":"' in body
-    if may_link and links_media(orjson.loads(body).get("messages")):
+    may_link = not is_text and call.cache is CacheMode.USE and call.ttl is None
+    if may_link and b'url":"' in body and links_media(orjson.loads(body).get("messages")):
         call.cache = CacheMode.STATE
     return call
 

@@ -15,7 +15,7 @@ from continuum.graph.host import LlmWork, Outline
 from continuum.keys import digest
 from continuum.metrics.observer import NodeEvent, RunEvent
 from continuum.pipeline.call import Call, make_call
-from continuum.pipeline.lookup import finish, serve
+from continuum.pipeline.lookup import complete
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import make_context
 from continuum.policy import CacheMode, ReusePolicyKind
@@ -55,7 +55,7 @@ class GraphHost:
         call.frame, call.sources, call.run_origin = work.frame, work.sources, self._origin
         call.forecast = partial(self._requests, call.model, work.forecast)
         call.run, call.on_dispatch, call.records = self._run, work.on_dispatch, self._records
-        return finish(serve(self._runtime, call, self.cancellation, streams=False))
+        return complete(self._runtime, call, self.cancellation)
 
     def _calls(self, forecast: Forecast) -> Iterator[Call]:
         for outline in forecast():

@@ -22,6 +22,20 @@ _LISTS = (list, tuple)
 _IMAGE_SOURCES = (bytes, bytearray, memoryview, os.PathLike)
 
 
+def is_plain_text(messages: object) -> bool:
+    """Whether each is only a role and a text, and so has no image or other spelling to look for."""
+    if type(messages) is not list:
+        return False
+    for message in messages:
+        if (
+            type(message) is not dict
+            or len(message) != 2
+            or type(message.get("content")) is not str
+        ):
+            return False
+    return True
+
+
 def inline_images(messages: Sequence[Any]) -> Sequence[Any]:
     """Bytes and paths in `image_url` parts become data URLs, so that a key holds the content.
 

@@ -6,7 +6,7 @@ import weakref
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 from continuum.calls import Reply
 from continuum.concurrency import Cancellation
@@ -32,7 +32,10 @@ class Miss:
     """
 
     def __init__(self, step: Step) -> None:
-        self._step, self._when_dropped = step, weakref.finalize(self, step.end)
+        assert step.claim
+        self._step, self._claim = step, step.claim
+        self._when_dropped = weakref.finalize(self, step.end)
+        self.pause()
 
     @property
     def cancellation(self) -> Cancellation:
@@ -64,10 +67,10 @@ class Miss:
 
     def pause(self) -> None:
         """While it waits for its reader. If that lasts, identical calls stop waiting for it."""
-        self._step.claim.pause()
+        self._claim.pause()
 
     def resume(self) -> None:
-        self._step.claim.resume()
+        self._claim.resume()
 
     def __enter__(self) -> Self:
         self.resume()
@@ -83,7 +86,6 @@ def lookup(runtime: Runtime, call: Call, cancellation: Cancellation) -> Hit | Mi
     try:
         if (reply := step.look_up()) is not None:
             return Hit(reply)
-        step.claim.pause()
         return Miss(step)
     except BaseException as error:
         step.end(error)
@@ -102,17 +104,29 @@ async def alookup(runtime: Runtime, call: Call) -> Hit | Miss:
     return await in_thread(look_up, cancellation)
 
 
-def serve(runtime: Runtime, call: Call, cancellation: Cancellation, streams: bool) -> Steps:
+def complete(runtime: Runtime, call: Call, cancellation: Cancellation) -> Reply:
     """A call whose miss goes to its backend."""
-    found = lookup(runtime, call, cancellation)
-    if isinstance(found, Hit):
-        if streams:
-            reuse = (found.reply.step.tier, found.reply.step.tokens_saved)
-            yield from (replace(delta, reuse=reuse) for delta in found.reply.deltas())
+    if isinstance(found := lookup(runtime, call, cancellation), Hit):
         return found.reply
+    try:
+        next(_from_backend(found, call, cancellation, streams=False))
+    except StopIteration as end:
+        return cast("Reply", end.value)
+    raise AssertionError("only a stream has deltas")
 
+
+def serve(runtime: Runtime, call: Call, cancellation: Cancellation, streams: bool) -> Steps:
+    """The same, as it is read."""
+    if isinstance(found := lookup(runtime, call, cancellation), Miss):
+        return (yield from _from_backend(found, call, cancellation, streams))
+    reuse = (found.reply.step.tier, found.reply.step.tokens_saved)
+    yield from (replace(delta, reuse=reuse) for delta in found.reply.deltas() if streams)
+    return found.reply
+
+
+def _from_backend(miss: Miss, call: Call, cancellation: Cancellation, streams: bool) -> Steps:
     finished, has_streamed = None, False
-    with found as miss:
+    with miss:
         try:
             with closing(miss._step.submit(streams)) as events:
                 call.on_dispatch()
@@ -133,12 +147,3 @@ def serve(runtime: Runtime, call: Call, cancellation: Cancellation, streams: boo
             miss.pause()
             yield from finished.reply.deltas()
         return miss.commit(finished)
-
-
-def finish(steps: Steps) -> Reply:
-    try:
-        while True:
-            next(steps)
-    except StopIteration as stop:
-        reply: Reply = stop.value
-        return reply

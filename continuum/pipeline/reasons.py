@@ -15,7 +15,7 @@ from continuum.policy import ReusePolicy, ReusePolicyKind
 from continuum.protocols import Probe
 from continuum.tiers.memo import MemoTable
 
-_STATELESS = (
+STATELESS = (
     TierLookup(Tier.PREFIX_KV, Reason.NOT_APPLICABLE, "no model state to look at"),
     TierLookup(Tier.GDN_STATE, Reason.NOT_APPLICABLE, "no model state to look at"),
 )
@@ -23,10 +23,8 @@ _DENSE = TierLookup(Tier.GDN_STATE, Reason.NOT_APPLICABLE, "the model has no rec
 
 
 def state_lookups(
-    state: Probe | None, policy: ReusePolicy, skipped: int, has_run: bool
+    state: Probe, policy: ReusePolicy, skipped: int, has_run: bool
 ) -> tuple[TierLookup, TierLookup]:
-    if state is None:
-        return _STATELESS
     held = f"pages for {state.matched_len} of {state.total_tokens} tokens"
     if skipped:
         pages, checkpoint = (Reason.HIT, held), (Reason.HIT, f"restored at token {skipped}")

@@ -6,6 +6,7 @@ import copy
 import time
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import orjson
 
@@ -16,7 +17,7 @@ from continuum.keys import exact
 from continuum.metrics.money import find_price, set_costs
 from continuum.metrics.observer import FailureEvent, NodeEvent
 from continuum.pipeline.call import Call
-from continuum.pipeline.reasons import cache_miss, state_lookups
+from continuum.pipeline.reasons import STATELESS, cache_miss, state_lookups
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.similar import Similar
 from continuum.policy import CacheMode, ReusePolicy, ReusePolicyKind
@@ -55,10 +56,11 @@ class Step:
         self._started_at, self._began = runtime.clock(), time.perf_counter()
         self._mode, self._memo = cache_mode(runtime, call), runtime.memo
         self._id, self._key, self._draw = runtime.next_step_id(), b"", call.draw
-        self.claim = Claim()
+        self.claim: Claim | None = None
+        """Made for a miss."""
         self._numbered: tuple[bytes, int] | None = None
         """The draw's number, until it is used, with the request that it was taken for."""
-        self._has_ended, self._missed_at = False, 0.0
+        self._has_ended = False
         self._outcome: Outcome | None = None
         self._lookups: dict[Tier, TierLookup] = {}
         self._parsed: tuple[StoredReply, Reply] | None = None
@@ -67,18 +69,15 @@ class Step:
         runtime, call, is_replay = self._runtime, self._call, self._mode is CacheMode.ONLY
         self._origin = origin = runtime.origin(call.namespace, call.moment)
         self._backend, identity = runtime.models.resolve(call.model, is_replay, call.backend)
-        if isinstance(hosted := self._backend, HostedBackend):
+        if HostedBackend in type(self._backend).__mro__:  # isinstance is slow on a protocol
+            hosted = cast("HostedBackend", self._backend)
             call.is_finished, name = hosted.is_finished, call.model.partition(":")[2]
             call.rests_on_state = hosted.rests_on_state(name, orjson.loads(call.body))
-        self._context = make_context(runtime, call, identity, self._cancellation)
-        self._similar = Similar.attached(runtime, call, identity)
+        self._identity, self._similar = identity, Similar.attached(runtime, call, identity)
         self._choose_tiers(is_stored=self._choose_draw())
         origin.model, origin.key = identity, self._key
-        if call.run_origin:
-            origin.moment, origin.invalidation = (
-                call.run_origin.moment,
-                call.run_origin.invalidation,
-            )
+        if run := call.run_origin:
+            origin.moment, origin.invalidation = run.moment, run.invalidation
         if (reply := self._from_memo()) is not None:
             return reply
         self._request = call.request(self._draw)
@@ -86,7 +85,8 @@ class Step:
             return reply
         if is_replay:
             raise cache_miss(call, identity, self._lookups.values(), self._memo)
-        runtime.active[self], self._missed_at = self._cancellation, self._began
+        self.claim = Claim()
+        runtime.active[self] = self._cancellation
         if self._reads and call.waits and self._memo is not None:
             runtime.in_flight.take(self.claim, self._key, self._wait)
         runtime.catch_up()
@@ -95,6 +95,10 @@ class Step:
             limit.check()
         self._missed_at = time.perf_counter()
         return reply
+
+    @property
+    def _context(self) -> Context:
+        return make_context(self._runtime, self._call, self._identity, self._cancellation)
 
     def _wait(self) -> None:
         self._call.on_dispatch()
@@ -116,7 +120,7 @@ class Step:
         return is_stored
 
     def _make_key(self, identity: str = "") -> bytes:
-        identity = identity or self._context.identity
+        identity = identity or self._identity
         return reply_key(identity, self._call.namespace, self._draw, self._call.keyed_body)
 
     def _choose_tiers(self, is_stored: bool) -> None:
@@ -191,9 +195,10 @@ class Step:
         is_needed_later = self._similar or self._runtime.memory_graph
         request = copy.deepcopy(self._request) if is_needed_later else self._request
         stored = None if self._mode is CacheMode.OFF else self._newest_replies
-        layers = self._runtime.layers if self._context.layers else None
+        context = self._context
+        layers = self._runtime.layers if context.layers else None
         own_layers = layers.for_origin(replace(self._origin, key=b"")) if layers else None
-        context = self._context._replace(
+        context = context._replace(
             streams=streams,
             stored_replies=stored,
             layers=own_layers,
@@ -228,11 +233,11 @@ class Step:
         """May be repeated, also after it was interrupted."""
         runtime = self._runtime
         self._give_back_draw()
-        if self.claim.key:
+        if self.claim and self.claim.key:
             runtime.in_flight.release(self.claim)
         runtime.active.pop(self, None)
         has_ended, self._has_ended = self._has_ended, True
-        if not has_ended and isinstance(error, Exception):
+        if runtime.observer and not has_ended and isinstance(error, Exception):
             self._report(time.perf_counter() - self._began, None, error)
 
     def _give_back_draw(self) -> None:
@@ -243,11 +248,12 @@ class Step:
 
     def _succeed(self, reply: Reply) -> Reply:
         self._numbered, self._has_ended = None, True
-        if self._missed_at:
+        if self.claim:
             self.end()
         if self._call.path is None:
             self._runtime.metrics.count_run()
-        self._report(reply.step.seconds, reply.step, None)
+        if self._runtime.observer:
+            self._report(reply.step.seconds, reply.step, None)
         if reply.finish_reason == "length" and _has_only_thought(reply):
             warn(
                 f"{self._call.model} spent all its tokens thinking, so its reply has no text; "
@@ -260,8 +266,6 @@ class Step:
     ) -> None:
         """A single call is a run of one node. A graph reports its nodes itself."""
         runtime, call = self._runtime, self._call
-        if not runtime.observer:
-            return
         started_at = time.time() - (time.perf_counter() - self._began)
         if error and not isinstance(error, Rejected):
             is_chat = call.body.startswith(b'{"messages"')
@@ -279,7 +283,7 @@ class Step:
     def _publish(self, reply: Reply, payload: bytes, prompt_ids: bytes, seconds: float) -> None:
         call, request, now = self._call, self._request, float(self._runtime.clock())
         expires_at = None if call.ttl is None else now + call.ttl
-        owner = (self._key, call.namespace, self._context.identity, self._id)
+        owner = (self._key, call.namespace, self._identity, self._id)
         entry = StoredReply(*owner, now, expires_at, payload, call.body, prompt_ids, seconds)
         if self._memo is not None:
             self._memo.put(entry)
@@ -310,7 +314,11 @@ class Step:
             started_at=self._started_at,
             seconds=time.perf_counter() - self._began,
             lookups=(
-                *state_lookups(state, self._context.policy, skipped, bool(ran)),
+                *(
+                    state_lookups(state, self._context.policy, skipped, bool(ran))
+                    if state
+                    else STATELESS
+                ),
                 *self._lookups.values(),
             ),
             total_tokens=state.total_tokens if state else reply.usage["prompt_tokens"],
@@ -330,7 +338,7 @@ class Step:
         return step
 
     def _file(self, reply: Reply) -> None:
-        runtime, call, identity = self._runtime, self._call, self._context.identity
+        runtime, call, identity = self._runtime, self._call, self._identity
         listed = getattr(self._backend, "has_listed_prices", True)
         set_costs(reply.step, find_price(runtime.prices, reply.step, reply, listed))
         leaves_trace = self._mode is not CacheMode.OFF and not call.rests_on_state

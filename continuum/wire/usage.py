@@ -20,6 +20,8 @@ def billed(reply: Reply) -> Usage:
     prompt, output = usage["prompt_tokens"], usage["completion_tokens"]
     try:
         details = usage.get("prompt_tokens_details") or _EMPTY
+        if reply.raw is None and not any(details.values()):
+            return Usage(prompt, output)
         own = (reply.raw or _EMPTY).get("usage") or _EMPTY
         read = int(details.get("cached_tokens") or own.get("cached_tokens") or 0)  # Moonshot
         written = int(

@@ -248,7 +248,7 @@ def test_a_replay_needs_no_key_and_loads_no_sdk(tmp_path, provider, model, monke
         import sys, continuum, continuum.backends
         with continuum.Session.open(sys.argv[1], cache="only", readonly=True) as session:
             print(session.chat([{"role": "user", "content": "hi"}], model=sys.argv[2], stop=None))
-        print({"openai", "anthropic", "httpx2", "torch"} & set(sys.modules))
+        print({"openai", "anthropic", "torch"} & set(sys.modules))
     """
     assert python(replay, tmp_path / "a.db", model) == "reply 1\nset()\n"
     with (

@@ -17,7 +17,14 @@ CAMPAIGN = """
     db, model, way, wanted = *sys.argv[1:4], int(sys.argv[4])
     errors, tracebacks, generator = [], [], random.Random(0)
     threading.excepthook = lambda failure: errors.append(repr(failure.exc_value))
-    signal.signal(signal.SIGALRM, lambda *given: is_armed and signal.default_int_handler(*given))
+
+    def ctrl_c(*_):
+        global is_armed
+        if is_armed:  # on a busy machine the timer may go off after its call
+            is_armed = False
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, ctrl_c)
     echo = Echo(lambda request: request.messages[0]["content"])
     session, pool = Session.open(db, backends=echo.backends, model=model), ThreadPoolExecutor(1)
 

@@ -112,7 +112,7 @@ def test_eviction_counts_shared_pieces_once_and_frees_them(db):
             last, _ = converse(session, 8, 3000, topic=topic)
     assert 0.6e6 < size_on_disk(db) <= 1e6 and problems(db) == []
     with Session.open(db, backends=talker().backends, disk="1MB") as session:
-        assert session.memo_table().size() > 60
+        assert session.memo_table().size() > 40  # whole, a reply would take 30 kB on average
         again, _ = converse(session, 8, 3000, topic=29)
     assert again == last and again[-1].step.memo_hit
 

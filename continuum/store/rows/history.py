@@ -123,12 +123,11 @@ class History(ForkSafe):
 
     def find(self, step_id: str) -> LoggedStep | None:
         self.flush()
-        wanted = b'"id":' + orjson.dumps(step_id)
+        wanted = orjson.dumps(step_id)
         for own_id in (step_id, "") if step_id else ():
             for row in self._store.scan(steps, steps.c.step_id == own_id, newest_first=True):
-                found = (
-                    load_steps(json) if wanted in (json := records.inflate(row["records"])) else ()
-                )
+                json = records.inflate(row["records"])
+                found = load_steps(json) if wanted in json else ()
                 for step in (step for step in found if step.id == step_id):
                     request = pieces.PieceReader(self._store.intact).read(row["request"])
                     return LoggedStep(step, row["model"], request)
