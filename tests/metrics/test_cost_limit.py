@@ -152,5 +152,7 @@ def test_exec_limits_all_its_processes_together(shell, provider, tmp_path):
     assert (done.stdout, len(provider.seen)) == ("c CostLimitReached\n", 2), done.stderr
     assert done.stderr.count(f"'gtp-4' matches no model; those seen are 'openai:{GPT}'") == 1
     last = done.stderr.splitlines()[-1]
-    assert "; $0.32 spent, $0.16 saved, $0.24 provider's cache discount; commonest" in last
+    assert (
+        " 100,000 tokens saved; $0.32 spent, $0.16 saved, $0.24 provider's cache discount;" in last
+    )
     assert "called at agent.py:7 in ask" in continuum("explain").stdout

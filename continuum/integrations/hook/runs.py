@@ -104,7 +104,8 @@ def count(folder: Path, call: ReuseStepRecord | str) -> None:
     else:
         reasons = (lookup.reason for lookup in call.lookups if lookup.tier == "memo")
         miss = next(reasons, "no store").replace("_", " ") if call.served_by == "backend" else ""
-        tokens = call.tokens_saved, call.total_tokens, call.output_tokens
+        # What a provider's own cache skipped was still sent, and is not ours to claim.
+        tokens = call.total_tokens - call.tokens_sent, call.total_tokens, call.output_tokens
         counted = Counted(
             miss, call.model, *tokens, call.cost, call.cost_saved, call.cache_discount
         )
