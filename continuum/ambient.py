@@ -15,6 +15,9 @@ T = TypeVar("T")
 is_handled = ContextVar("continuum_is_handled", default=False)
 """Whether the request being sent has been through a session, so that the hook must leave it."""
 
+why_unstored = ContextVar("continuum_why_unstored", default="")
+"""In a few words, for the record being announced, if its reply cannot be stored."""
+
 listeners: list[Callable[[ReuseStepRecord | str], object]] = []
 refusal_listeners: list[Callable[[str], object]] = []
 """They hear why a request of a kind that is never stored was refused in a replay."""

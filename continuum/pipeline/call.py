@@ -103,6 +103,8 @@ class Foreign(NamedTuple):
     """Where the user's code made it, if that is not on the stack of the lookup."""
     is_finished: Callable[[dict[str, Any]], bool] | None = None
     """Of a reply's `raw`. One that fails this is neither stored nor served."""
+    rests_on_state: bool = False
+    """See `Call`. It is sent as it is, and its reply is not put to `accept`."""
 
 
 def make_call(
@@ -154,6 +156,11 @@ def make_foreign_call(
     theirs = {name: value for name, value in foreign.options.items() if value is not None}
     call = _assemble(foreign.model, foreign.kind, foreign.content, theirs, ours, namespace)
     call.backend, call.waits, call.is_finished = foreign.backend, foreign.waits, foreign.is_finished
+    if foreign.rests_on_state:
+        call.rests_on_state, call.prompt_cache, call.accept = True, False, None
+    elif (accept := call.accept) and (is_finished := foreign.is_finished):
+        # A reply that may be a failure is for the caller's own client to judge.
+        call.accept = lambda reply: (reply.raw and not is_finished(reply.raw)) or accept(reply)
     if ignored and (keyed := ignored.without(theirs)) != theirs:
         call.keyed_body = canonical_request(foreign.kind, foreign.content, keyed)
         if isinstance(foreign.backend, str):  # its caller sends it, so no label need be kept

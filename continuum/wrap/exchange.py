@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import orjson
 
+from continuum import ambient
 from continuum.ambient import announce
 from continuum.calls import Reply, ReuseStepRecord
 from continuum.concurrency import Cancellation
@@ -19,6 +20,8 @@ from continuum.wire.api import MALFORMED, Api, Json
 from continuum.wire.endpoints import finished
 from continuum.wrap.errors import for_sdks, not_replayable
 from continuum.wrap.sending import Sending
+
+_STATEFUL, _UNFINISHED = "state that the provider keeps", "no finished reply"
 
 
 class Host(Protocol):
@@ -37,15 +40,46 @@ class NotAReply(BackendError):
     """Ends the step with nothing stored. The caller gets what the provider sent."""
 
 
+class Ending(NamedTuple):
+    """A reply that was paid for, so that it has a step even if it cannot be stored."""
+
+    finished: Finished
+    why_unstored: str
+
+    def commit(self, miss: Miss) -> Reply:
+        with self._explained():
+            return miss.commit(self.finished)
+
+    async def acommit(self, miss: Miss) -> Reply:
+        with self._explained():
+            return await miss.acommit(self.finished)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        token = ambient.why_unstored.set(self.why_unstored)
+        try:
+            yield
+        finally:
+            ambient.why_unstored.reset(token)
+
+
 class Exchange:
     def __init__(
-        self, api: Api, url: str, headers: Mapping[str, str], body: Json, content: bytes
+        self, api: Api, url: str, headers: Mapping[str, str], content: bytes, host: Host
     ) -> None:
+        """Raises one of `MALFORMED` for a request that cannot be a step."""
+        body = orjson.loads(content)
+        self._stores_every_step = host is ambient.recorder
+        if is_stateful := api.rests_on_state(body):
+            # A background job is answered later, and Ollama only loads or unloads a model.
+            has_no_reply = body.get("background") or api.provider == "ollama"
+            if has_no_reply or self._stores_every_step or host.replays():
+                raise ValueError("it rests on state that the provider keeps")
+            body = {api.prompt_field: []} | body  # the provider may keep the whole prompt
         self.api, self._body, self._streams = api, body, api.streams(url, body)
-        self.foreign = Foreign(
-            *api.read_request(url, headers.items(), body), is_finished=api.is_finished
-        )
-        self.sending = Sending(api, headers, body, content, self._streams)
+        asked = api.read_request(url, headers.items(), body)
+        self.foreign = Foreign(*asked, is_finished=api.is_finished, rests_on_state=is_stateful)
+        self.sending = Sending(api, headers, body, content, self._streams and not is_stateful)
 
     @classmethod
     def of(
@@ -53,8 +87,7 @@ class Exchange:
     ) -> Self | None:
         """None for a request that is to pass through."""
         with suppress(*MALFORMED, RecursionError):
-            if not api.rests_on_state(body := orjson.loads(content)):
-                return cls(api, url, headers, body, content)
+            return cls(api, url, headers, content, host)
         let_pass(api, host)
         return None
 
@@ -75,12 +108,21 @@ class Exchange:
         is_stream = self._streams and self.api.is_stream(status, headers)
         return StreamReader(self.api, self.sending.asks_usage) if is_stream else None
 
-    def finished(self, status: int, content: bytes) -> Finished:
+    def ending(self, status: int, response: Json | bytes) -> Ending:
         if status != 200:
             failure = NotAReply(f"the provider answered with the status {status}")
             failure.status = status
             raise failure
-        return _finished(self.api, content)
+        try:
+            whole = orjson.loads(response) if isinstance(response, bytes) else response
+            reply = self.api.read_reply(whole)
+            reply.to_json()
+            why = "" if self.api.is_finished(reply.raw or {}) else _UNFINISHED
+            if why and self._stores_every_step:
+                raise ValueError("its reason to end may be a failure")
+        except Exception as error:
+            raise NotAReply(f"the provider's response is no finished reply: {error!r}") from None
+        return Ending(finished(reply), _STATEFUL if self.foreign.rests_on_state else why)
 
 
 def let_pass(api: Api, host: Host) -> None:
@@ -90,7 +132,7 @@ def let_pass(api: Api, host: Host) -> None:
         raise not_replayable(f"a call to {api.route}", why)
     with sdk_errors():
         host.admit_unrecorded()
-    announce("state that the provider keeps")
+    announce(_STATEFUL)
 
 
 class StreamReader:
@@ -126,22 +168,11 @@ class StreamReader:
             self._is_sound = False
         return True
 
-    def finished(self) -> Finished:
+    def response(self) -> Json:
         self.feed(b"")
-        return _finished(self._api, self._assembler.response if self.is_whole else None)
-
-
-def _finished(api: Api, response: Json | bytes | None) -> Finished:
-    if response is None:
-        raise NotAReply("the stream failed, or broke off")
-    try:
-        reply = api.read_reply(orjson.loads(response) if isinstance(response, bytes) else response)
-        reply.to_json()
-        if not api.is_finished(reply.raw or {}):
-            raise ValueError("its reason to end may be a failure")
-    except Exception as error:
-        raise NotAReply(f"the provider's response is no finished reply: {error!r}") from None
-    return finished(reply)
+        if not self.is_whole:
+            raise NotAReply("the stream failed, or broke off")
+        return self._assembler.response
 
 
 def reuse_headers(
@@ -163,6 +194,6 @@ def sdk_errors() -> Iterator[None]:
     try:
         yield
     except NotAReply:
-        announce("no finished reply")
+        announce(_UNFINISHED)
     except ContinuumError as error:
         raise for_sdks(error) from error.__cause__

@@ -74,14 +74,14 @@ def respond(host: Host, call: ModelCall, channel: Channel[R]) -> R:
                 if reader := exchange.reader(upstream.status_code, upstream.headers):
                     found.pause()
                     return channel.response(
-                        upstream, _STREAMED, Body(upstream, reader, found, exchange.sending)
+                        upstream, _STREAMED, Body(upstream, reader, found, exchange)
                     )
                 with closing(upstream):
                     status, content = upstream.status_code, upstream.read()
                 if not exchange.sending.tries_again(status, content):
                     break
             with found:
-                reply = found.commit(exchange.finished(status, content))
+                reply = exchange.ending(status, content).commit(found)
     except BaseException as error:
         exchange.sending.end()
         if isinstance(found, Miss):
@@ -111,13 +111,13 @@ async def arespond(host: Host, call: ModelCall, channel: Channel[R], restates_us
                 if reader := exchange.reader(upstream.status_code, upstream.headers):
                     found.pause()
                     return channel.response(
-                        upstream, _STREAMED, AsyncBody(upstream, reader, found, exchange.sending)
+                        upstream, _STREAMED, AsyncBody(upstream, reader, found, exchange)
                     )
                 async with aclosing(upstream):
                     status, content = upstream.status_code, await upstream.aread()
                 if not exchange.sending.tries_again(status, content):
                     break
-            reply = await found.acommit(exchange.finished(status, content))
+            reply = await exchange.ending(status, content).acommit(found)
     return channel.response(upstream, _committed(host, reply), content)
 
 
@@ -194,10 +194,10 @@ def _unread(miss: Miss, sending: Sending) -> Iterator[None]:
 class Body:
     """A stream on its way to the caller, which is committed at its end."""
 
-    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss, sending: Sending) -> None:
+    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss, exchange: Exchange) -> None:
         self._upstream, self._miss, self._chunks = upstream, miss, self._read(reader)
-        self._sending = sending
-        sending.set_unread(True)
+        self._exchange, self._sending = exchange, exchange.sending
+        self._sending.set_unread(True)
 
     def __iter__(self) -> Iterator[bytes]:
         return self._chunks  # an SDK starts over after the last event, to drain the stream
@@ -217,7 +217,7 @@ class Body:
                         miss.pause()
                         yield reader.tail
                     raise
-            miss.commit(reader.finished())
+            self._exchange.ending(200, reader.response()).commit(miss)
         yield reader.tail
 
     def close(self) -> None:
@@ -227,10 +227,10 @@ class Body:
 
 
 class AsyncBody:
-    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss, sending: Sending) -> None:
+    def __init__(self, upstream: Any, reader: StreamReader, miss: Miss, exchange: Exchange) -> None:
         self._upstream, self._miss, self._chunks = upstream, miss, self._read(reader)
-        self._sending = sending
-        sending.set_unread(True)
+        self._exchange, self._sending = exchange, exchange.sending
+        self._sending.set_unread(True)
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self._chunks
@@ -251,7 +251,7 @@ class AsyncBody:
                             miss.pause()
                             yield reader.tail
                         raise
-                await miss.acommit(reader.finished())
+                await self._exchange.ending(200, reader.response()).acommit(miss)
         yield reader.tail
 
     async def aclose(self) -> None:

@@ -19,11 +19,11 @@ class Sending:
     """What it adds to a request, the provider may refuse: marks, and the asking for usage."""
 
     def __init__(
-        self, api: Api, headers: Mapping[str, str], body: Json, content: bytes, streams: bool
+        self, api: Api, headers: Mapping[str, str], body: Json, content: bytes, asks_usage: bool
     ) -> None:
         self._api, self._body, self._content = api, body, content
         self._is_signed = "x-amz-date" in headers  # so it cannot be changed
-        self.asks_usage = streams and not self._is_signed
+        self.asks_usage = asks_usage and not self._is_signed
         """The record and a later plain hit need the usage."""
         self._plan: Plan | None = None
         self._is_marked = False

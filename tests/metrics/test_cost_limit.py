@@ -70,7 +70,7 @@ def test_calls_that_cannot_be_counted_are_warned_of_once_and_stop_too(limited, p
         client.chat.completions.create(model=model, messages=user(text), temperature=0)
 
     def go_on():
-        client.responses.create(model=GPT, input="more", conversation="conv_1")
+        client.responses.create(model=GPT, input="more", background=True)
 
     with pytest.warns(ContinuumWarning) as warned:  # noqa: PT031
         for text in "ab":

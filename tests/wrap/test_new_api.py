@@ -108,7 +108,7 @@ def test_one_entry_serves_it_plain_and_streamed(post, session, provider):
     for number, model, first in ((1, "basho", "write"), (2, "sappho", "recite")):
         answers = [ask(model, verb) for verb in (first, "write", "recite")]
         assert answers == [(f"poem {number}", tier) for tier in ("backend", "memo", "memo")]
-    assert ask("basho", "write", notebook=1) == ("poem 3", None)
+    assert ask("basho", "write", notebook=1) == ("poem 3", "backend")
     assert [seen.path for seen in provider.seen[:2]] == [
         "/v1/poets/basho:write",
         "/v1/poets/sappho:recite",

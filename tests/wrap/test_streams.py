@@ -43,7 +43,7 @@ def test_any_cutting_gives_the_same_bytes_and_reply(texts, cuts, joined, newline
     chunks = filter(None, (stream[a:b] for a, b in pairwise([0, *sorted(ends | cuts), None])))
     passed = b"".join(map(reader.feed, chunks))
     assert events[-2] not in passed, "the end is held until the reply is stored"
-    whole = reader.finished().reply.raw
+    whole = reader.response()
     assert passed + reader.tail == stream.replace(events[-3], b"" if hides_usage else events[-3])
     assert (whole["choices"][0]["message"]["content"], whole["usage"]) == ("".join(texts), USAGE)
 
@@ -85,7 +85,8 @@ def test_a_stream_is_held_from_its_reason_to_end_and_no_sooner(path, write, fram
     events = [frame(one) if frame else scripted_bedrock.frame(*one) for one in events]
     reader = StreamReader(registry.find(path), False)
     assert [reader.feed(one) for one in events] == events[:-num_held] + [b""] * num_held
-    assert (reader.finished().reply.text, reader.tail) == ("text", b"".join(events[-num_held:]))
+    reply = registry.find(path).read_reply(reader.response())
+    assert (reply.text, reader.tail) == ("text", b"".join(events[-num_held:]))
 
 
 def test_one_choice_that_ends_holds_up_no_other():

@@ -352,11 +352,12 @@ def test_a_step_names_and_configures_only_its_own_tasks_calls(api, session):
         ("messages", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}),
     ],
 )
-def test_what_rests_on_the_providers_state_passes_through(session, provider, name, body):
+def test_what_rests_on_the_providers_state_is_always_sent(session, provider, name, body):
     api = Api(name, provider)
     client = session.wrap(api.client())
     assert [api.text(api.ask(client, body=body)) for _ in range(2)] == ["reply 1", "reply 2"]
-    assert session.metrics().total_lookups == 0
+    has_steps = body not in ({"background": True}, {"messages": 7})
+    assert session.metrics().total_lookups == 2 * has_steps
     with session.step(cache="only"), pytest.raises(CacheMiss, match="cannot be replayed"):
         api.ask(client, body=body)
 

@@ -104,6 +104,7 @@ def count(folder: Path, call: ReuseStepRecord | str) -> None:
     else:
         reasons = (lookup.reason for lookup in call.lookups if lookup.tier == "memo")
         miss = next(reasons, "no store").replace("_", " ") if call.served_by == "backend" else ""
+        miss = ambient.why_unstored.get() or miss
         # What a provider's own cache skipped was still sent, and is not ours to claim.
         tokens = call.total_tokens - call.tokens_sent, call.total_tokens, call.output_tokens
         counted = Counted(
