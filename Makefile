@@ -4,6 +4,8 @@ PEER_VERSION := 0.3.38
 KERNELS := $(wildcard backends/local/kernels/csrc/*)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start many processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test soak ecosystem lint bench constraints
 

@@ -307,7 +307,7 @@ class Session(SessionControls):
         """For a model call that is to be sent with no step. Raises once `max_cost` is spent."""
         for limit in self._runtime.limits():
             limit.check()
-            limit.cannot_count("calls that rest on the provider's state", "they pass through")
+            limit.cannot_count("calls that pass through", "their usage is not read")
 
     def replays(self) -> bool:
         """Whether a call made now must be served a stored reply."""

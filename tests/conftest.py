@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads starve t
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # set it to 0 to run tests/gpu on a GPU
 if not os.environ["CUDA_VISIBLE_DEVICES"]:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when first imported, as by transformers
+
+gc.set_threshold(50_000, 20, 50)  # with torch loaded, a full collection takes seconds
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -179,6 +179,7 @@ def test_a_breakers_saving_is_what_mending_it_really_saves(dense, tmp_path):
 
 
 @pytest.mark.real
+@pytest.mark.soak
 def test_run_reuses_what_analyze_foretells_on_a_real_log(data, tmp_path):
     log = data / "workloads/fewshot.jsonl"
     ideal = as_json("analyze", log, "-m", SMOL)

@@ -4,7 +4,7 @@ import pytest
 
 from continuum import BackendError, Delta, InvalidRequest, Reply, Request, Session
 from continuum.backends import ReplicaBackend
-from continuum.backends.replicas.backend import _taken_up
+from continuum.backends.replicas.backend import _resumed
 from continuum.backends.replicas.routing import Candidate, Prompt, choose
 from continuum.protocols import Finished
 from tests.support.sessions import python, user
@@ -47,10 +47,10 @@ def test_a_stream_is_taken_up_where_it_broke_or_not_at_all():
         yield end
 
     end = Finished(Reply())
-    assert list(_taken_up(attempt("a", "b", "c"), [Delta("a"), Delta("b")])) == [Delta("c"), end]
+    assert list(_resumed(attempt("a", "b", "c"), [Delta("a"), Delta("b")])) == [Delta("c"), end]
     for other in (attempt("a", "x", "c"), attempt("a")):
         with pytest.raises(BackendError, match="another reply"):
-            list(_taken_up(other, [Delta("a"), Delta("b")]))
+            list(_resumed(other, [Delta("a"), Delta("b")]))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import venv
+from functools import partial
 from pathlib import Path
 
 import pexpect
@@ -122,7 +123,9 @@ def test_a_signal_reaches_the_command(number, code):
     )
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [*EXEC, sys.executable, "-c", waiting]
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+    # A shell has its background jobs ignore SIGINT, and these tests may be one.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, start_new_session=True, preexec_fn=heed, **pipes) as process:
         process.stdout.read(1)
         process.send_signal(number)
         assert process.wait(60) == code and process.stderr.read().startswith(b"continuum: 0 calls")

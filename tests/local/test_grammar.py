@@ -285,6 +285,7 @@ def test_tags_inside_a_json_string_are_only_text(dense, scripted):
         (CHATML, "<think>Hm.</think>true", None),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*spent all its tokens thinking")
 def test_a_model_that_thinks_is_held_to_the_schema_only_afterwards(
     seeded, scripted, template, output, reasoning
 ):

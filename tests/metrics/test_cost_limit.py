@@ -78,7 +78,7 @@ def test_calls_that_cannot_be_counted_are_warned_of_once_and_stop_too(limited, p
             go_on()
     assert [str(warning.message).split(": ")[0] for warning in warned] == [
         "max_cost cannot hold for calls to 'openai:unheard-of'",
-        "max_cost cannot hold for calls that rest on the provider's state",
+        "max_cost cannot hold for calls that pass through",
     ]
     for text in "ab":
         ask(GPT, text)

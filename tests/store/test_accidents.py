@@ -217,7 +217,7 @@ def test_with_its_header_and_schema_gone_every_reply_is_saved_also_from_the_log(
 
 
 @pytest.mark.filterwarnings("ignore::continuum.ContinuumWarning")
-@pytest.mark.parametrize("num_files", [60, pytest.param(600, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("num_files", [24, pytest.param(600, marks=pytest.mark.soak)])
 def test_a_file_with_a_flipped_bit_opens_or_is_mended(tmp_path, num_files):
     with opened(tmp_path / "s.db") as session:
         ask(session, range(20))

@@ -2,12 +2,14 @@
 
 import random
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from continuum import CacheMiss, Reason, Session, StoreError
-from tests.support.sessions import ECHO, EXACT, Echo, cold, same_bits, tokens, user
+from continuum.backends import LocalBackend
+from tests.support.sessions import ECHO, EXACT, Echo, cold, registry, same_bits, tokens, user
 from tests.support.stores import flip, problems, segments, sql
 
 
@@ -41,15 +43,22 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("fixes", [False, True])
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize(
-    ("kind", "model"),
-    [("sqlite", "dense"), ("sqlite", "hybrid"), ("folder", "dense"), ("bucket", "hybrid")],
-    indirect=["model"],
-)
-def test_damaged_state_is_recomputed_and_stored_again(model, db, damage, fixes):
-    with Session.open(db) as session:
+def cases():
+    """Each damage meets both models in SQLite, and one shared store. The long campaign has all the combinations."""
+    places = [("sqlite", "dense"), ("sqlite", "hybrid"), ("folder", "dense"), ("bucket", "hybrid")]
+    for (d, damage), (p, place), fixes in product(enumerate(DAMAGE), enumerate(places), (0, 1)):
+        is_quick = fixes == p if p < 2 else (d + p) % 2 and fixes == d // 2 % 2
+        yield pytest.param(*place, damage, bool(fixes), marks=() if is_quick else pytest.mark.soak)
+
+
+@pytest.fixture(scope="module")
+def backends():
+    return registry(hf=LocalBackend())
+
+
+@pytest.mark.parametrize(("kind", "model", "damage", "fixes"), list(cases()), indirect=["model"])
+def test_damaged_state_is_recomputed_and_stored_again(model, db, backends, damage, fixes):
+    with Session.open(db, backends=backends) as session:
         session.generate(tokens(100), model=model, max_tokens=1)
         session.generate(tokens(90, seed=1), model=model, max_tokens=1)
     DAMAGE[damage](db)
@@ -58,7 +67,7 @@ def test_damaged_state_is_recomputed_and_stored_again(model, db, damage, fixes):
 
     reused = []
     for turn in (1, 2):
-        with Session.open(db) as session:
+        with Session.open(db, backends=backends) as session:
             prompt = [*tokens(100), *[256] * turn]
             reply = session.generate(prompt, model=model, max_tokens=1, logprobs=261)
         assert same_bits(reply, cold(prompt, model, max_tokens=1, logprobs=261))

@@ -102,6 +102,7 @@ def test_a_piece_goes_with_its_last_holder(db):
     assert piece_bytes(db) == 0
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "no blobs"])
 def test_eviction_counts_shared_pieces_once_and_frees_them(db):
     """Whole, one conversation's requests would take three times the budget."""
     with Session.open(db, backends=talker().backends, disk="1MB") as session:

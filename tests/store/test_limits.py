@@ -61,6 +61,7 @@ def test_reopening_with_less_room_evicts_tails_before_the_prefix_that_they_share
     assert problems(db) == []
 
 
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("bucket", marks=pytest.mark.soak)])
 def test_replies_history_and_journal_all_stay_within_the_disk_budget(db, kind):
     echo, g = Echo(lambda request: request.messages[0]["content"] * 100), Graph()
     g.output(g.tool("note", lambda reply: reply.text, g.llm("ask", g.input("n"), model=ECHO)))

@@ -97,7 +97,7 @@ def migrate_and_die(db, last_step):
 
 @pytest.mark.parametrize(
     ("kind", "stride"),
-    [("sqlite", 41), ("folder", 149), pytest.param("sqlite", 3, marks=pytest.mark.soak)],
+    [("sqlite", 41), ("folder", 251), pytest.param("sqlite", 3, marks=pytest.mark.soak)],
 )
 def test_a_migration_killed_at_any_statement_loses_nothing(released, db, tmp_path, stride):  # noqa: F811
     released(WRITE, db, tmp_path)
@@ -111,7 +111,7 @@ def test_a_migration_killed_at_any_statement_loses_nothing(released, db, tmp_pat
     assert last_step > 200 and problems(db) == [] and replays(db)
 
 
-@pytest.mark.parametrize("num_kills", [8, pytest.param(100, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("num_kills", [4, pytest.param(100, marks=pytest.mark.soak)])
 def test_a_migration_killed_at_any_moment_loses_nothing(old, tmp_path, num_kills):
     def copy(name):
         return shutil.copytree(old, tmp_path / str(name)) / "a.db"

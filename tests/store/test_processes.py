@@ -33,7 +33,7 @@ def prompt_of(number):
     return [*tokens(40), *tokens(25, number)]
 
 
-@pytest.mark.parametrize("num_rounds", [8, pytest.param(50, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("num_rounds", [5, pytest.param(50, marks=pytest.mark.soak)])
 def test_writers_killed_at_random_lose_no_reply_that_they_returned(
     hybrid, backends, db, tmp_path, num_rounds
 ):

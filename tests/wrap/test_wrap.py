@@ -276,7 +276,8 @@ def test_threads_that_ask_the_same_make_one_call(session, provider, waiters):
         assert set(results) == {"reply 1"} and len(provider.seen) == 1
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a weak callback
+@pytest.mark.parametrize("stream", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_an_interrupt_at_any_call_or_return_leaves_no_claim(session, provider, stream):
     """Its traceback is kept, as a notebook keeps it."""
     client, claims = session.http_client(), session._runtime.in_flight._claims

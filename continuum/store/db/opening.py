@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import shlex
+import sqlite3
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from sqlalchemy import Connection, select, update
@@ -125,13 +127,23 @@ def _share_rows(connection: Connection) -> None:
                     connection.execute(update(table).filter_by(id=last), sealed(table, **row))
 
 
-def initialise(channel: SqliteChannel, page_bytes: int = PAGE_BYTES) -> None:
-    with channel.driver() as driver:
+@cache
+def _empty_store(page_bytes: int) -> bytes:
+    with closing(SqliteChannel(None)) as channel, channel.driver() as driver:
         driver.executescript(
             f"PRAGMA page_size={page_bytes}; PRAGMA auto_vacuum=INCREMENTAL; "
             f"PRAGMA application_id={APPLICATION_ID}"
         )
-    channel.write(migrate)
+        channel.write(migrate)
+        return bytes(driver.serialize())
+
+
+def initialise(channel: SqliteChannel) -> None:
+    """For a store in memory."""
+    with closing(sqlite3.connect(":memory:")) as empty, channel.driver() as driver:
+        empty.deserialize(_empty_store(PAGE_BYTES))
+        driver.executescript(f"PRAGMA page_size={PAGE_BYTES}")
+        empty.backup(driver)
 
 
 @contextmanager
@@ -149,8 +161,7 @@ def drafting(path: Path) -> Iterator[Path]:
 
 def create(draft: Path, page_bytes: int = PAGE_BYTES) -> None:
     """Makes a new, empty store of a draft."""
-    with closing(SqliteChannel(draft, pragmas=["journal_mode=MEMORY"])) as channel:
-        initialise(channel, page_bytes)
+    draft.write_bytes(_empty_store(page_bytes))
     use_log(draft)
 
 
