@@ -44,7 +44,7 @@ DAMAGE = {
 
 
 def cases():
-    """Each damage meets both models in SQLite, and one shared store. The long campaign has all the combinations."""
+    """Each damage meets both models in SQLite, and one shared store; in a soak, all of them."""
     places = [("sqlite", "dense"), ("sqlite", "hybrid"), ("folder", "dense"), ("bucket", "hybrid")]
     for (d, damage), (p, place), fixes in product(enumerate(DAMAGE), enumerate(places), (0, 1)):
         is_quick = fixes == p if p < 2 else (d + p) % 2 and fixes == d // 2 % 2
