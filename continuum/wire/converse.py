@@ -110,6 +110,9 @@ class Converse(Bedrock):
     def has_reason(self, response: Json) -> bool:
         return "stopReason" in response
 
+    def is_finished(self, response: Json) -> bool:
+        return response["stopReason"] in _FINISH_REASONS
+
     def read_reply(self, response: Json) -> Reply:
         blocks, counts = response["output"]["message"]["content"], response["usage"]
         deltas = [delta for block in blocks for delta in _in_pieces(block)[1]]
@@ -126,7 +129,7 @@ class Converse(Bedrock):
                 if (call := block.get("toolUse"))
             ],
             usage=usage,
-            finish_reason=_FINISH_REASONS[response["stopReason"]],
+            finish_reason=_FINISH_REASONS.get(response["stopReason"], response["stopReason"]),
             raw=response,
         )
 

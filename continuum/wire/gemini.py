@@ -131,8 +131,12 @@ class Gemini(Api):
         candidates = response.get("candidates", ())
         return bool(candidates) and all(one.get("finishReason") for one in candidates)
 
+    def is_finished(self, response: Json) -> bool:
+        return all(one.get("finishReason") in _FINISH_REASONS for one in response["candidates"])
+
     def read_reply(self, response: Json) -> Reply:
-        reasons = [_FINISH_REASONS[one["finishReason"]] for one in response["candidates"]]
+        given = str(response["candidates"][0]["finishReason"])
+        reason = _FINISH_REASONS.get(given, given)
         parts = response["candidates"][0].get("content", {}).get("parts", ())
         made = (part["functionCall"] for part in parts if part.get("functionCall", {}).get("name"))
         calls = [
@@ -153,7 +157,7 @@ class Gemini(Api):
                 counts.get("candidatesTokenCount", 0) + counts.get("thoughtsTokenCount", 0),
                 counts.get("cachedContentTokenCount", 0),
             ),
-            finish_reason="tool_calls" if calls and reasons[0] == "stop" else reasons[0],
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
             raw=response,
         )
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 from dataclasses import replace
 
+import httpx2
 import openai
 import pytest
 
@@ -104,3 +105,17 @@ def test_exec_counts_each_once_and_says_why(provider, monkeypatch, tmp_path, rul
     assert last.startswith("continuum: 3 calls, 0 hits") and "; $0.32 spent" in last
     assert last.endswith(f"commonest miss: {reason} (2)")
     assert TOKEN.encode() not in stored_bytes(tmp_path)
+
+
+def test_a_malformed_call_of_geminis_is_paid_for_and_counted_each_time(session):
+    failure = {
+        "candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}],
+        "usageMetadata": {"promptTokenCount": 1000, "candidatesTokenCount": 10},
+    }
+    sender = httpx2.Client(
+        transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=failure))
+    )
+    asked = {"contents": [{"parts": [{"text": "Hi"}]}], "generationConfig": {"temperature": 0}}
+    url = "http://127.0.0.1:9/v1beta/models/gemini-2.5-flash:generateContent"
+    assert [session.http_client(sender).post(url, json=asked).json() for _ in "12"] == [failure] * 2
+    assert [step.cost for step in session.metrics().steps] == [pytest.approx(0.000325)] * 2
