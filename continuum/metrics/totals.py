@@ -112,10 +112,8 @@ class ReuseMetrics(ForkSafe):
         by_tier = ", ".join(
             f"{tier} {n:,}" for tier in Tier if (n := self.reasons[tier, Reason.HIT])
         )
-        saved, total = (
-            self.total_tokens_saved,
-            self.total_tokens_saved + self.total_tokens_processed,
-        )
+        saved = self.total_tokens_saved
+        total = self.total_tokens_saved + self.total_tokens_processed
         rows = [
             ("calls", f"{self.total_lookups:,} in {self.run_count:,} runs"),
             (

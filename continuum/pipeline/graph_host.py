@@ -108,10 +108,8 @@ class GraphHost:
     def remember_tool(self, key: bytes, value: bytes) -> None:
         if (memo := self._runtime.memo) is not None and self._tool_mode.writes_replies:
             now, ttl = float(self._runtime.clock()), self._defaults.get("ttl")
-            key, expires_at = (
-                digest("tool", self._namespace, key),
-                None if ttl is None else now + ttl,
-            )
+            key = digest("tool", self._namespace, key)
+            expires_at = None if ttl is None else now + ttl
             entry = StoredReply(key, self._namespace, "tool", "", now, expires_at, value)
             (origin := replace(self._origin)).run(partial(memo.put, entry))
             if origin.forgotten():

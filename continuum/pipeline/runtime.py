@@ -111,11 +111,9 @@ class Runtime(ForkSafe):
             self.memory_graph = MemoryGraphStore(store=store)
         self.memo = MemoTable(memory=memo_bytes, rows=ReplyRows(store))
         self.layers = LayerKVCacheIndex(store=store)
-        self.history, self._journal, self.models.rows = (
-            History(store, self.cache.budget.evictions),
-            Journal(store),
-            FactRows(store),
-        )
+        self.history = History(store, self.cache.budget.evictions)
+        self._journal = Journal(store)
+        self.models.rows = FactRows(store)
         self.explainer = Explainer(self.history)
         if not store.readonly:
             self.in_flight = CallsInFlight(store.database)

@@ -152,10 +152,8 @@ def _drawing(run: dict[str, Any]) -> dict[str, Any]:
     heights = defaultdict[int, float](float)
     for node in sorted(placed, key=lambda node: (node["column"], not node["needs"], node["name"])):
         level = min((source["y"] for source in node["needs"]), default=0)
-        node["x"], node["y"] = (
-            node["column"] * (NODE_WIDTH + COLUMN_GAP),
-            max(level, heights[node["column"]]),
-        )
+        node["x"] = node["column"] * (NODE_WIDTH + COLUMN_GAP)
+        node["y"] = max(level, heights[node["column"]])
         heights[node["column"]] = node["y"] + NODE_HEIGHT + ROW_GAP
     return {
         "placed": placed,

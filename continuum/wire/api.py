@@ -154,10 +154,8 @@ class Api(ABC):
             options["<http>"]["text"], content = True, [{"role": "user", "content": content}]
         if self.kind == "messages" and not all(type(message) is dict for message in content):
             raise TypeError("a message is no object")
-        endpoint, model = (
-            f"{parts.scheme}://{parts.netloc}{path[: found.start()]}",
-            model or "default",
-        )
+        endpoint = f"{parts.scheme}://{parts.netloc}{path[: found.start()]}"
+        model = model or "default"
         identity = endpoint_identity(endpoint, model)
         return Asked(f"{self.provider}:{model}", self.kind, content, options, identity)
 

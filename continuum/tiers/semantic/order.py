@@ -49,10 +49,8 @@ def _shared_phrases(a: Words, b: Words) -> list[Phrase]:
 def _changed_roles(a: Words, b: Words, first: Phrase, second: Phrase) -> bool:
     """`first` stands before `second` in `a`, and after it in `b`."""
     one, other = (a[p.in_a : p.in_a + p.size] for p in (first, second))
-    gap_a, gap_b = (
-        a[first.in_a + first.size : second.in_a],
-        b[second.in_b + second.size : first.in_b],
-    )
+    gap_a = a[first.in_a + first.size : second.in_a]
+    gap_b = b[second.in_b + second.size : first.in_b]
     keys_a, keys_b = {word.key for word in gap_a}, {word.key for word in gap_b}
     if one[-1].kind is other[0].kind is Kind.NUMBER and not keys_a - lexicon.COORDINATORS:
         return True
