@@ -66,6 +66,7 @@ def build_wheel(source, folder, **environment):
     return wheel
 
 
+@pytest.mark.soak
 def test_with_no_compiler_the_wheel_is_whole_runs_on_the_reference_and_says_so_once(
     source, dense, tmp_path
 ):

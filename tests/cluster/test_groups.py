@@ -188,6 +188,7 @@ def test_the_job_stays_on_loopback(job):
     assert not beyond_loopback(job.processes())
 
 
+@pytest.mark.soak
 def test_a_rank_that_stalls_in_a_transfer_times_out(
     job, follower, tp_address, hybrid, monkeypatch, caplog
 ):
@@ -255,6 +256,7 @@ def test_the_sharded_example_on_two(dense):
 
 
 @pytest.mark.parametrize("pp", [1, pytest.param(2, marks=pytest.mark.soak)])
+@pytest.mark.soak
 def test_the_prefill_command_and_its_example(hybrid, pp, monkeypatch, capsys):
     arguments = ("-m", "continuum.backends.parallel", hybrid, f"--pp={pp}", "--listen=127.0.0.1:0")
     if pp == 1:

@@ -127,6 +127,7 @@ def test_a_killed_replica_loses_no_call_and_is_replaced(session, backend, dense)
     assert len({replica.pid for replica in backend.stats()} - {victim, None}) == 2
 
 
+@pytest.mark.soak
 def test_a_stalled_replica_times_out_and_its_call_goes_on(session, backend, dense, monkeypatch):
     for seed in range(2):  # both have loaded the model
         session.generate(tokens(20, seed), model=dense, **EXACT)

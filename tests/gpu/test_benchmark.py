@@ -14,6 +14,7 @@ from benchmarks.gpu.scale import TINY
 @pytest.mark.parametrize(
     ("part", "checks"), [pytest.param("kernels", 46, marks=pytest.mark.soak), ("dense", 7)]
 )
+@pytest.mark.soak
 def test_a_part_passes_its_checks_in_the_interpreter(host, tmp_path, part, checks, capsys):
     run_part(part, TINY, Report(file := tmp_path / "found", part, math.inf), tmp_path)
     assert summarize(file)

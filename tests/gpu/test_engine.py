@@ -116,6 +116,7 @@ def test_decoding_into_a_new_window_gives_the_bits_of_a_prefill(on_gpu, small_de
     assert cold.logprobs[0] == reply.logprobs[-1] and cold.step.compute_steps == 3
 
 
+@pytest.mark.soak
 def test_graphs_outlive_the_engine_and_serve_other_tokens_pages_and_states(on_gpu, small_hybrid):
     session, prompts = on_gpu.session(), [tokens(size, seed=size) for size in (5, 7, 6)]
     replies = [session.generate(prompt, model=small_hybrid, **SHORT) for prompt in prompts]
@@ -184,6 +185,7 @@ def test_state_that_was_moved_to_make_room_is_still_exact(on_gpu, small_hybrid, 
     session.cache().audit()
 
 
+@pytest.mark.soak
 def test_state_returns_to_the_gpu_from_a_store_and_from_a_snapshot(on_gpu, small, tmp_path):
     prompt, settings = tokens(19), {"backends": on_gpu.backends, "memory": "8MB"}
     with Session.open(tmp_path / "a.db", **settings) as first:

@@ -164,6 +164,7 @@ def test_drafts_are_off_when_told_and_on_kernels_that_are_not_exact(dense):
 
 
 @pytest.mark.real
+@pytest.mark.soak
 def test_a_step_rerun_after_a_small_edit_takes_a_third_of_the_passes():
     session = Session("test", registry(hf=LocalBackend()))
     options = {"max_tokens": 48, "logprobs": 3}

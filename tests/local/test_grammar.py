@@ -383,6 +383,7 @@ TOPICS = ["a cat", "Rome", "tax law", "rain", "chess", "Ada", "soup", "Mars", "j
 
 @pytest.mark.real
 @pytest.mark.parametrize("count", [5, pytest.param(50, marks=pytest.mark.soak)])
+@pytest.mark.soak
 def test_each_of_smollm2s_replies_to_varied_prompts_is_valid(count):
     def ask(n, question, schema):
         sampling = {"temperature": 1, "seed": n} if n % 2 else {}

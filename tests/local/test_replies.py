@@ -184,6 +184,7 @@ def test_a_cancelled_stream_frees_its_pages_and_publishes_nothing_of_the_reply(m
 
 
 @pytest.mark.real
+@pytest.mark.soak
 def test_smollm2_streams_what_it_returns_and_stops_where_told():
     session, messages = local_session(), user("Repeat this exactly: café ☕ 你好, then stop.")
     stream = session.stream(messages, model=SMOL, max_tokens=30)

@@ -117,6 +117,7 @@ def test_the_seeded_mamba_remembers_enough_for_a_lost_state_to_show(seeded, monk
 
 
 @pytest.mark.real
+@pytest.mark.soak
 def test_pretrained_gpt2_reuses_a_prefix_and_matches_transformers():
     text, options = "The river rises in the mountains. ", {"max_tokens": 2, "logprobs": 50257}
     session = local_session().using(model=GPT2, **options)

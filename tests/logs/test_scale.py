@@ -30,6 +30,7 @@ def test_the_tree_agrees_with_comparing_every_pair(monkeypatch, lifetimes):
 
 
 @pytest.mark.parametrize("dump", [lines, json.dumps])
+@pytest.mark.soak
 def test_ten_times_the_log_takes_less_than_twice_the_memory(write, monkeypatch, dump):
     monkeypatch.setattr(scratch, "_RECENT_BYTES", 20_000)
 

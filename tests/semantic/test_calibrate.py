@@ -85,6 +85,7 @@ def test_a_missing_file_is_refused(tmp_path):
 
 
 @pytest.mark.real
+@pytest.mark.soak
 def test_the_command_counts_recall_and_false_hits_and_shows_the_latter(saved):
     path = saved(
         "a,b,same\n"

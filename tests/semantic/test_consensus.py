@@ -74,7 +74,7 @@ def test_a_larger_budget_serves_most_of_what_a_small_one_cannot():
     assert share > 0.6 and wrong <= 0.2
 
 
-@pytest.mark.parametrize("calls_a_tool", [False, True])
+@pytest.mark.parametrize("calls_a_tool", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_spot_checks_notice_that_the_answers_have_changed(calls_a_tool):
     def answer(request):
         call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}

@@ -74,6 +74,7 @@ def test_a_bad_argument_is_named(tmp_path, monkeypatch, arguments, cause):
 
 @pytest.mark.real
 @pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on text completions
+@pytest.mark.soak
 def test_smollm2_answers_the_sdk_as_a_cold_run_does(tmp_path):
     system = {"role": "system", "content": "You answer questions on geography. " * 12}
     histories = [[system, *user(f"What is the capital of {land}?")] for land in ("France", "Peru")]

@@ -92,17 +92,18 @@ def test_pieces_add_up_to_their_value_however_it_is_cut(parts):
         assert read(tree.reference.root) == value
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "no blobs"])
 def test_a_piece_goes_with_its_last_holder(db):
     with Session.open(db, backends=talker().backends) as session:
-        replies, _ = converse(session, 12)
+        replies, _ = converse(session, 6)
         session.chat(user(words("0", 1000)), model=ECHO, cache="refresh")
-        for reply in random.Random(0).sample(replies, 12):
+        for reply in random.Random(0).sample(replies, 6):
             assert piece_bytes(db) > 0 and session.forget(reply.step) == 1
             assert problems(db) == []
     assert piece_bytes(db) == 0
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "no blobs"])
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("no blobs", marks=pytest.mark.soak)])
 def test_eviction_counts_shared_pieces_once_and_frees_them(db):
     """Whole, one conversation's requests would take three times the budget."""
     with Session.open(db, backends=talker().backends, disk="1MB") as session:

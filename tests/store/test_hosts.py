@@ -34,6 +34,7 @@ OTHER_HOST = """
 """
 
 
+@pytest.mark.soak
 def test_one_process_reuses_a_prefix_that_another_computed_through_the_bucket(
     dense, hybrid, new_store, monkeypatch
 ):
@@ -290,6 +291,7 @@ def test_a_memo_hit_imports_neither_torch_nor_the_buckets_sdk(new_store):
     assert python(code, changed(db, blobs=None)) == "Hi #1 set()\n"
 
 
+@pytest.mark.soak
 def test_the_examples(dense, new_store, tmp_path, monkeypatch, capfd):
     def example(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *arguments])

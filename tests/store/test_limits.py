@@ -28,7 +28,8 @@ def resident_bytes(region):
     return sum(page & 1 for page in residency) * mmap.PAGESIZE
 
 
-@pytest.mark.parametrize("kind", ["sqlite", pytest.param("folder", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("kind", ["sqlite", "folder"])
+@pytest.mark.soak
 def test_500_different_hybrid_prompts_level_off_at_the_limits(hybrid, db):
     with Session.open(db, memory="32MB", disk="20MB") as session:
         for seed in range(500):

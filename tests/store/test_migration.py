@@ -97,7 +97,11 @@ def migrate_and_die(db, last_step):
 
 @pytest.mark.parametrize(
     ("kind", "stride"),
-    [("sqlite", 41), ("folder", 251), pytest.param("sqlite", 3, marks=pytest.mark.soak)],
+    [
+        ("sqlite", 41),
+        pytest.param("folder", 59, marks=pytest.mark.soak),
+        pytest.param("sqlite", 3, marks=pytest.mark.soak),
+    ],
 )
 def test_a_migration_killed_at_any_statement_loses_nothing(released, db, tmp_path, stride):  # noqa: F811
     released(WRITE, db, tmp_path)
@@ -111,11 +115,12 @@ def test_a_migration_killed_at_any_statement_loses_nothing(released, db, tmp_pat
     assert last_step > 200 and problems(db) == [] and replays(db)
 
 
-@pytest.mark.parametrize("num_kills", [4, pytest.param(100, marks=pytest.mark.soak)])
-def test_a_migration_killed_at_any_moment_loses_nothing(old, tmp_path, num_kills):
+@pytest.mark.soak
+def test_a_migration_killed_at_any_moment_loses_nothing(old, tmp_path):
     def copy(name):
         return shutil.copytree(old, tmp_path / str(name)) / "a.db"
 
+    num_kills = 100
     before, began = everything(old / "a.db"), time.monotonic()
     assert exit_codes([start(migrate_and_die, copy("whole"), -1)]) == [0]
     seconds = time.monotonic() - began

@@ -33,7 +33,10 @@ def prompt_of(number):
     return [*tokens(40), *tokens(25, number)]
 
 
-@pytest.mark.parametrize("num_rounds", [5, pytest.param(50, marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    ("kind", "num_rounds"),
+    [("sqlite", 5), *(pytest.param(k, 50, marks=pytest.mark.soak) for k in ("sqlite", "bucket"))],
+)
 def test_writers_killed_at_random_lose_no_reply_that_they_returned(
     hybrid, backends, db, tmp_path, num_rounds
 ):
@@ -80,7 +83,7 @@ def test_writers_killed_at_random_lose_no_reply_that_they_returned(
 
 
 @pytest.mark.filterwarnings("ignore::continuum.ContinuumWarning")
-@pytest.mark.parametrize("how", ["error", "death"])
+@pytest.mark.parametrize("how", [pytest.param("error", marks=pytest.mark.soak), "death"])
 @pytest.mark.parametrize("kind", ["sqlite", pytest.param("bucket", marks=pytest.mark.soak)])
 def test_a_failure_at_each_write_step_in_turn(hybrid, backends, new_store, kind, tmp_path, how):
     expected = cold(prompt_of(1), hybrid, **EXACT)
