@@ -33,9 +33,8 @@ _LOOK_UP = Statement(
     .outerjoin(tombstones, replies.c.id.is_(None) & (tombstones.c.key == _wanted.c.key))
 )
 """The reply, or else each time that it left, or else one row of nulls: a miss is one query."""
-_IS_KNOWN = union_all(
-    *(select(t.c.id).where(t.c.key == bindparam("key")) for t in (replies, questions))
-)
+_KEYS = bindparam("keys", type_=LargeBinary, expanding=True)
+_KNOWN = union_all(*(select(t.c.key).where(t.c.key.in_(_KEYS)) for t in (replies, questions)))
 _DROP_QUESTION = delete(questions).where(
     questions.c.key == bindparam("key"), questions.c.created_at < bindparam("now")
 )
@@ -87,7 +86,7 @@ class ReplyRows:
             self.store.write(partial(self._replace, new), size_bytes)
 
     def _add(self, entry: StoredReply, trees: Mapping[str, Tree], connection: Connection) -> bool:
-        if connection.scalar(_IS_KNOWN, {"key": entry.key}) is not None:
+        if connection.scalar(_KNOWN, {"keys": [entry.key]}) is not None:
             return False
         # While another host keeps the turn, the row holds its request whole.
         trees = trees if trees and self.store.writer.try_turn(connection) else {}
@@ -97,7 +96,11 @@ class ReplyRows:
     def _replace(
         self, new: Sequence[tuple[StoredReply, Mapping[str, Tree]]], db: Connection
     ) -> None:
-        for entry, trees in new:
+        latest = {entry.key: (entry, trees) for entry, trees in new}
+        known = set(db.scalars(_KNOWN, {"keys": list(latest)}))
+        if rows := [sealed(replies, **_row(*latest[k], db)) for k in latest if k not in known]:
+            db.execute(insert(replies), rows)
+        for entry, trees in (latest[key] for key in latest if key in known):
             # A session with no semantic tier must not leave the old reply to those with one.
             older = {"key": entry.key, "now": entry.created_at}
             was_served_loosely = db.execute(_DROP_QUESTION, older).rowcount
