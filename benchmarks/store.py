@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 import string
 import subprocess
@@ -29,12 +28,18 @@ def converse(path: Path, num_turns: int, message_bytes: int) -> float:
     return path.stat().st_size / (2 * num_turns * message_bytes)
 
 
+_COMMAND = """
+import atexit, sys
+from benchmarks.timing import peak_bytes
+from continuum.cli import main
+atexit.register(lambda: print(peak_bytes()))
+main()
+"""
+
+
 def peak_megabytes(*arguments: object) -> float:
-    command = [sys.executable, "-m", "continuum.cli", *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / 1000
+    command = [sys.executable, "-c", _COMMAND, *map(str, arguments)]
+    return int(subprocess.check_output(command).split()[-1]) / 1e6
 
 
 if __name__ == "__main__":
