@@ -129,7 +129,7 @@ class Converse(Bedrock):
                 if (call := block.get("toolUse"))
             ],
             usage=usage,
-            finish_reason=_FINISH_REASONS.get(response["stopReason"], response["stopReason"]),
+            finish_reason=_FINISH_REASONS.get(reason := str(response["stopReason"]), reason),
             raw=response,
         )
 
