@@ -1,0 +1,65 @@
+"""Weights in GGUF's blocks, as a source gives them to the kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as BlockType
+from numpy.typing import NDArray
+
+TUNED_TYPES = (
+    BlockType.Q8_0,
+    BlockType.Q4_0,
+    BlockType.Q5_0,
+    BlockType.MXFP4,
+    BlockType.Q4_K,
+    BlockType.Q5_K,
+    BlockType.Q6_K,
+)
+"""Those that the C kernels multiply, in the order of csrc/formats.h."""
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """A matrix [outputs][inputs]. Like a tensor, it has a shape and its rows can be picked."""
+
+    blocks: NDArray[np.uint8]
+    """[outputs][the bytes of a row]"""
+    type: BlockType
+    input_order: NDArray[np.intp] | None = None
+    """Column n as stored multiplies input `input_order[n]`. Blocks cannot be cut to undo that."""
+
+    ndim = 2
+
+    @classmethod
+    def of(cls, weight: torch.Tensor, type: BlockType) -> Quantised:
+        """Rounds to one of the types that `gguf` can write."""
+        parts = (gguf.quantize(rows.float().numpy(), type) for rows in weight.split(1024))
+        return cls(np.concatenate(list(parts)), type)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        inputs, size_bytes = gguf.GGML_QUANT_SIZES[self.type]
+        return len(self), self.blocks.shape[1] // size_bytes * inputs
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def __getitem__(self, rows: Any) -> Quantised:
+        """By a slice or an array of indexes."""
+        return replace(
+            self, blocks=self.blocks[rows if isinstance(rows, slice) else np.array(rows)]
+        )
+
+    def float(self) -> torch.Tensor:
+        values = gguf.dequantize(np.ascontiguousarray(self.blocks), self.type)
+        if self.input_order is not None:
+            values = values[:, np.argsort(self.input_order)]
+        return torch.from_numpy(np.ascontiguousarray(values, np.float32))
+
+
+Weight = torch.Tensor | Quantised
