@@ -47,6 +47,10 @@ class ModelSource(ABC):
     def weights(self) -> Mapping[str, Callable[[int | None], Any]]:
         """By name, what reads a tensor; given an index, only that one of a stack."""
 
+    @property
+    def is_quantised(self) -> bool:
+        return False
+
     def model_type(self) -> str:
         return str(self.config().model_type)
 
