@@ -36,6 +36,8 @@ class Rope:
             frequencies, self._gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
         else:
             frequencies, self._gain = ROPE_INIT_FUNCTIONS[kind](config)
+        if divisors := getattr(config, "rope_divisors", None):  # GGUF's form of Llama 3's scaling
+            frequencies = frequencies / torch.tensor(divisors)
         self._frequencies = frequencies.float().numpy()
         if 2 * len(self._frequencies) > head_size:
             raise InvalidRequest(f"its head size, {head_size}, is odd")
