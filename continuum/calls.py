@@ -33,6 +33,18 @@ class Request:
     """Which sample of a sampled request this is."""
 
 
+HINTS = frozenset(
+    {"cache_prompt", "keep_alive", "id_slot", "n_cache_reuse", "prediction"}
+    | {"prompt_cache_retention", "prompt_cache_options"}
+)
+"""Options that tell other servers how to be quick. A local model has no use for them."""
+
+
+def is_local(model: str) -> bool:
+    """By the name alone, so that it holds in a replay where no backend can be loaded."""
+    return model.startswith("hf:")
+
+
 def has_seed(options: Mapping[str, Any]) -> bool:
     """-1 is how llama.cpp's and Ollama's clients ask for a random one."""
     return bool(options.get("seed", -1) != -1)
@@ -258,6 +270,8 @@ class Delta:
     """Free for a backend's own use; Continuum neither sets nor reads it."""
     reuse: tuple[str, int] | None = field(default=None, compare=False)
     """The step's tier and tokens saved, where they are known before its record is."""
+    logprobs: tuple[dict[str, Any], ...] = field(default=(), compare=False)
+    """The next of the reply's `token_logprobs`, from a local model as it runs."""
 
     def __str__(self) -> str:
         return self.text
@@ -275,7 +289,7 @@ class Reply:
     tokens: list[int] | None = None
     logprobs: list[dict[int, float]] | None = None
     raw: dict[str, Any] | None = None
-    """A provider's own response, with its parts in order."""
+    """A provider's own response, with its parts in order; from a local model, any `choices`."""
     message_fields: dict[str, Any] | None = None
     """A provider's own fields that must go back with the message, such as signed thinking."""
     step: ReuseStepRecord = field(default_factory=lambda: _NO_STEP, repr=False, compare=False)
@@ -294,6 +308,38 @@ class Reply:
             message["tool_calls"] = copy.deepcopy(self.tool_calls)
         return message | copy.deepcopy(self.message_fields or {})
 
+    @property
+    def _choices(self) -> list[dict[str, Any]]:
+        return (self.raw or {}).get("choices") or [{}]
+
+    @property
+    def choices(self) -> list[Reply]:
+        """All that `n` asked for. The first is this one, whose `usage` counts them all."""
+        return [self, *map(self._from_choice, self._choices[1:])]
+
+    @property
+    def token_logprobs(self) -> list[dict[str, Any]] | None:
+        """With `logprobs=True`, each token's text, bytes, `logprob` and `top_logprobs`."""
+        return (self._choices[0].get("logprobs") or {}).get("content")
+
+    def as_choice(self, index: int) -> dict[str, Any]:
+        """In OpenAI's shape, with the ids that a local model gives."""
+        said = {"index": index, "message": self.message, "finish_reason": self.finish_reason}
+        return self._choices[0] | said | {"token_ids": self.tokens, "id_logprobs": self.logprobs}
+
+    def _from_choice(self, choice: dict[str, Any]) -> Reply:
+        message = choice.get("message") or {"content": choice.get("text")}
+        return Reply(
+            text=message.get("content") or "",
+            reasoning=message.get("reasoning_content") or message.get("reasoning"),
+            tool_calls=message.get("tool_calls") or [],
+            finish_reason=choice.get("finish_reason") or "unknown",
+            tokens=choice.get("token_ids"),
+            logprobs=_by_id(choice.get("id_logprobs")),
+            raw={"choices": [choice]},
+            step=self.step,
+        )
+
     def deltas(self) -> Iterator[Delta]:
         """The reply as a stream would give it."""
         if self.reasoning:
@@ -311,8 +357,13 @@ class Reply:
     def from_json(cls, payload: bytes) -> Reply:
         reply = cls(**orjson.loads(payload))
         if reply.logprobs:
-            reply.logprobs = [{int(k): v for k, v in top.items()} for top in reply.logprobs]
+            reply.logprobs = _by_id(reply.logprobs)
         return reply
+
+
+def _by_id(logprobs: list[dict[Any, float]] | None) -> list[dict[int, float]] | None:
+    """JSON has made the ids text."""
+    return logprobs and [{int(k): v for k, v in top.items()} for top in logprobs]
 
 
 _REPLY_FIELDS = tuple(f.name for f in fields(Reply) if f.name != "step")

@@ -78,14 +78,21 @@ class _Options(_Shape):
     temperature: Annotated[float, Field(ge=0)] = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
     top_k: Annotated[int, Field(ge=-1)] = 0
-    max_tokens: Annotated[int, Field(ge=1)] = 1
-    max_completion_tokens: Annotated[int, Field(ge=1)] = 1
+    max_tokens: int = 1
+    max_completion_tokens: int = 1
     top_logprobs: Annotated[int, Field(ge=0)] = 0
     seed: int = 0
     stop: list[Annotated[str, Field(min_length=1)]] = []
     tools: list[_Tool] = []
     parallel_tool_calls: bool = True
     response_format: _Format | None = None
+
+    @field_validator("max_tokens", "max_completion_tokens")
+    @classmethod
+    def _is_a_limit(cls, limit: int) -> int:
+        if limit < 1 and limit != -1:
+            raise ValueError("should be at least 1, or -1 for no limit")
+        return limit
 
     @field_validator("stop", mode="before")
     @classmethod

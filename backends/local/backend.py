@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from continuum.backends.local.device import choose_device
+from continuum.backends.local.engine.choices import submit_choices
 from continuum.backends.local.loading import ModelSource, find_source
 from continuum.backends.local.state_kind import Maker, StateKind, transformers_numerics
 from continuum.calls import Reason, Request
@@ -77,6 +78,9 @@ class LocalBackend(Backend):
         return source.fingerprint
 
     def submit(self, request: Request, context: Context) -> Events:
+        return submit_choices(self._submit_one, request, context)
+
+    def _submit_one(self, request: Request, context: Context) -> Events:
         model = self._model(request.model, context)
         seq = model.prepare(request, context, self.threads)
         kind = model.executor.state_kind()

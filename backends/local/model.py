@@ -12,6 +12,7 @@ from continuum.backends.local.chat.outputs import Outputs
 from continuum.backends.local.chat.prompts import Prompts
 from continuum.backends.local.engine.drafts import Costs, Drafter
 from continuum.backends.local.engine.earlier import EarlierReplies, sketch, stored_exchanges
+from continuum.backends.local.engine.logprobs import Spellings
 from continuum.backends.local.engine.loop import Engine, PrefillSpeed
 from continuum.backends.local.engine.options import read_options
 from continuum.backends.local.engine.prefetch import Prefetcher
@@ -40,6 +41,7 @@ class LocalModel(ForkSafe):
         self._outputs = Outputs(
             self.prompts.tokenizer, self.prompts.template, executor.vocab_size, self._eos_ids
         )
+        self._spellings = Spellings(self.prompts.tokenizer, executor.vocab_size)
         self._speed = PrefillSpeed()
         self._engines: dict[ContextCacheCoordinator, Engine] = {}
         self._earlier: WeakKeyDictionary[KVCacheIndex, EarlierReplies] = WeakKeyDictionary()
@@ -72,6 +74,7 @@ class LocalModel(ForkSafe):
             images=PromptImages(vision, encoded.images, encoded.keyed_ids)
             if vision and encoded.images
             else None,
+            spellings=None if options.top_logprobs is None else self._spellings.load(),
             found=None if kind.is_reusable else Probe(len(encoded.ids), miss=Reason.NOT_APPLICABLE),
         )
 

@@ -104,6 +104,7 @@ class _Walk:
                 value.finish_reason,
                 value.tokens,
                 value.logprobs,
+                *value.choices[1:],
             )
         if kind is memoryview:
             return value.format, value.shape, value.tobytes()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from continuum.calls import Reply, Request, ReuseStepRecord, has_seed
+from continuum.calls import HINTS, Reply, Request, ReuseStepRecord, has_seed, is_local
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, one_spelling
 from continuum.pipeline.ignoring import Ignored
@@ -132,6 +132,8 @@ def make_call(
     model = ours.pop("model", None)
     if not isinstance(model, str):
         raise InvalidRequest(f"model must be 'backend:name', not {model!r:.80}")
+    if not HINTS.isdisjoint(theirs) and is_local(model):
+        theirs = {name: value for name, value in theirs.items() if name not in HINTS}
     if (given_format := theirs.get("response_format")) is not None:
         theirs["response_format"] = plain_format(given_format)
     is_respelled, is_text = False, kind == "messages" and is_plain_text(content)

@@ -124,7 +124,7 @@ def test_kernels_asked_for_by_name_never_fall_back_to_transformers(folder, chang
         ("x" * 10**6, {}, "1000000 characters.*context"),
         ([1] * 2000, {}, "memory budget"),
         ([1], {"max_tokens": 2000, "ignore_eos": True}, "a reply past.*memory budget"),
-        ([1], {"frequency_penalty": 0.5}, "frequency_penalty"),
+        ([1], {"frequency_penalty": "high"}, "frequency_penalty"),
         ([1], {"mirostat": 2}, "mirostat"),
         ([1], {"logprobs": -1}, "logprobs"),
         ([1], {"temperature": -1}, "temperature"),

@@ -278,7 +278,7 @@ def test_bad_input_gets_an_openai_error_that_names_the_field(session, dense):
         ({"json": good | {"temperature": "hot"}}, 400, "temperature"),
         ({"json": good | {"max_tokens": 0, "stream": True}}, 400, "max_tokens"),
         ({"json": good | {"stream": "yes"}}, 400, "stream"),
-        ({"json": good | {"n": 2}}, 400, "n"),
+        ({"json": good | {"n": 0}}, 400, "n"),
         ({"json": good | {"mirostat": 2}}, 400, "mirostat"),
         ({"json": good | {"cache": "only"}}, 400, "cache"),
         ({"json": good | {"self": 1}}, 400, "self"),

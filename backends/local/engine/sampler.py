@@ -20,6 +20,7 @@ class Sampler:
     top_p: float
     top_k: int
     seed: bytes
+    min_p: float = 0
 
     def draw(self, logits: Logits, position: int) -> int:
         best = int(logits.argmax())  # the lowest of equal ids, or the first NaN
@@ -32,6 +33,8 @@ class Sampler:
         ids = top_ids(logits, self.top_k) if self.top_k > 0 else np.arange(len(logits))
         if self.top_p < 1:
             ids = _nucleus(logits, ids, np.exp(scores), self.top_p)
+        if self.min_p > 0:
+            ids = ids[scores[ids] >= np.log(self.min_p)]
         key = int.from_bytes(digest(self.seed, str(position))[:8])
         return int(ids[(scores[ids] + _gumbel(key, ids)).argmax()])
 
@@ -43,14 +46,6 @@ def top_ids(logits: Logits, count: int) -> Ids:
         return np.empty(0, np.intp)
     ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
-
-
-def top_logprobs(logits: Logits, count: int) -> dict[int, float]:
-    """Of the model's own distribution, before temperature, top-p and top-k."""
-    shifted = logits.astype(np.float64) - logits.max()
-    ids = top_ids(logits, count)
-    logprobs = np.maximum(shifted[ids] - np.log(np.exp(shifted).sum()), -1e30)  # JSON has no -inf
-    return dict(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
 
 def _nucleus(logits: Logits, ids: Ids, weights: NDArray[np.float64], top_p: float) -> Ids:

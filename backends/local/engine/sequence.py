@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import queue
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from continuum.backends.local.chat.grammar import Constraint
 from continuum.backends.local.chat.images import PromptImages
 from continuum.backends.local.chat.parsing import OutputParser
 from continuum.backends.local.chat.text import Detokenizer, StopStrings
 from continuum.backends.local.engine.drafts import Draft, Drafter
+from continuum.backends.local.engine.logprobs import Spellings, logprobs_of
 from continuum.backends.local.engine.options import Options
-from continuum.backends.local.engine.sampler import Logits, top_logprobs
+from continuum.backends.local.engine.penalties import Penalizer
+from continuum.backends.local.engine.sampler import Logits
 from continuum.calls import Delta, Reply, Tier, usage_of
 from continuum.context import ContextCacheRequest, DecodeContext
 from continuum.context.pages import Entry
@@ -34,6 +38,8 @@ class Sequence:
     parser: OutputParser
     constraint: Constraint | None = None
     images: PromptImages | None = None
+    spellings: Spellings | None = None
+    """For log-probabilities in OpenAI's form."""
     prompt_ids: bytes = b""
     drafter: Drafter | None = None
     remember: Callable[[list[int]], None] | None = None
@@ -64,7 +70,12 @@ class Sequence:
         self.history = list(self.prompt)
         self.slots = DecodeContext([self.history])
         self._stops = StopStrings(self.options.stop)
+        self._decoded: list[str] = []
         self._logprobs: list[dict[int, float]] = []
+        self._entries: list[dict[str, Any]] = []
+        self._num_entries_sent = 0
+        penalties = self.options.penalties
+        self._penalizer = None if penalties.is_neutral else Penalizer(penalties, self.prompt)
 
     @property
     def is_cancelled(self) -> bool:
@@ -109,23 +120,43 @@ class Sequence:
     def _sample(self, logits: Logits) -> None:
         """Adds the next token, and decides whether it is the last."""
         position = len(self.history) - len(self.prompt)
-        allowed = self.constraint.mask(logits) if self.constraint else logits
+        scores = self._penalizer.apply(logits) if self._penalizer else logits
+        allowed = self.constraint.mask(scores) if self.constraint else scores
         self.history.append(token := self.options.sampler.draw(allowed, position))
+        if self._penalizer:
+            self._penalizer.push(token)
         if self.drafter:
             self.drafter.push(token)
-        if self.options.logprobs is not None:
-            self._logprobs.append(top_logprobs(logits, self.options.logprobs))
         is_eos = token in self.eos_ids and not self.options.ignore_eos
+        if self.options.logprobs is not None:
+            own, top = logprobs_of(logits, token, self.options.logprobs)
+            self._logprobs.append(top)
+            if self.spellings and not is_eos:
+                shown = top if self.options.top_logprobs else {}
+                self._entries.append(self.spellings.entry(token, own, shown))
         is_whole = is_eos or (self.constraint is not None and self.constraint.completes(token))
         is_last = is_whole or position + 1 == self.max_tokens
         text = "" if is_eos else self.detokenizer.push(token)
-        text = self._stops.push(text + self.detokenizer.flush() if is_last else text, is_last)
+        self._decoded.append(text + self.detokenizer.flush() if is_last else text)
+        text = self._stops.push(self._decoded[-1], is_last)
         if is_last or self._stops.has_stopped:
             self.finish_reason = "stop" if is_whole or self._stops.has_stopped else "length"
             self.slots.finished.add(0)
         for delta in self.parser.push(text, self.finish_reason is not None):
             if self.context.streams:
-                self.events.put(replace(delta, reuse=(self._tier, self.prefix_hit_len)))
+                reuse = self._tier, self.prefix_hit_len
+                entries = self._entries[self._num_entries_sent :]
+                self._num_entries_sent += len(entries)
+                logprobs = copy.deepcopy(tuple(entries)) if entries else ()
+                self.events.put(replace(delta, reuse=reuse, logprobs=logprobs))
+
+    def _raw(self) -> dict[str, Any] | None:
+        """What a `Reply` has no field for, as an OpenAI-compatible server gives it."""
+        choice: dict[str, Any] = {"logprobs": {"content": self._entries}} if self.spellings else {}
+        if self._stops.has_stopped:
+            said = "".join(self._decoded)
+            choice["stop_reason"] = min((s for s in self.options.stop if s in said), key=said.find)
+        return {"choices": [choice]} if choice else None
 
     def finished(self) -> Finished:
         assert self.finish_reason
@@ -141,6 +172,7 @@ class Sequence:
             finish_reason="tool_calls" if called else self.finish_reason,
             tokens=tokens,
             logprobs=None if self.options.logprobs is None else self._logprobs,
+            raw=self._raw(),
         )
         return Finished(
             reply,
