@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from continuum.backends.local.device import choose_device
 from continuum.backends.local.engine.choices import submit_choices
 from continuum.backends.local.loading import ModelSource, find_source
+from continuum.backends.local.loading.precision import Precision
 from continuum.backends.local.state_kind import Maker, StateKind, transformers_numerics
 from continuum.calls import Reason, Request
 from continuum.concurrency import ForkSafe
@@ -30,6 +31,9 @@ class LocalBackend(Backend):
     "reference" (torch). With `draft=None` no tokens are guessed ahead. `threads` defaults to
     torch's own setting, and `step_tokens` is the size of a chunk of prefill. A checkpoint's own
     code is run only with `trust_remote_code`.
+
+    `quantize` ("q8_0" or "q4_0") rounds unquantised weights at load. `kv` ("f32", "f16" or "q8_0")
+    is how keys and values are held: by default "f16" with quantised weights, and else "f32".
     """
 
     def __init__(
@@ -43,6 +47,8 @@ class LocalBackend(Backend):
         threads: int | None = None,
         step_tokens: int | None = None,
         trust_remote_code: bool = False,
+        quantize: str | None = None,
+        kv: str | None = None,
     ) -> None:
         require("a local model", "local", "torch", "transformers", "safetensors")
         if draft not in ("auto", None):
@@ -59,7 +65,7 @@ class LocalBackend(Backend):
             raise InvalidRequest(
                 f"trust_remote_code must be True or False, not {trust_remote_code!r:.80}"
             )
-        self._trusts_code = trust_remote_code
+        self._trusts_code, self._precision = trust_remote_code, Precision(quantize, kv)
         # What was asked for by name never falls back, to `transformers` either.
         self._needs_kernels = kernels != "auto" or device not in ("auto", "cpu")
         self._loading = ForkSafe(lock_rank=-2)
@@ -73,7 +79,7 @@ class LocalBackend(Backend):
                 if self._sources.get(model) is source:
                     self._models.pop(model, None)
                     found = find_source(model, offline, trusts_code=self._trusts_code)
-                    self._sources[model] = found.identify(facts)
+                    self._sources[model] = found.identify(facts).held_at(self._precision)
                 source = self._sources[model]
         return source.fingerprint
 

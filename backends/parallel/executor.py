@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,8 @@ class GroupExecutor(KernelExecutor):
         self.arithmetic = f"{device.numerics} tp{sharding.tp}"
         """What decides the bits of state. Stages do not: they only pass rows on."""
         self.group, self.stats, self.number = group, stats, group.number(self)
-        self._unloaded: tuple[str, ...] = (name, source.fingerprint, device.numerics)
+        identity = (source.fingerprint, device.numerics, *astuple(source.precision))
+        self._unloaded: tuple[str | None, ...] = (name, *identity)
         self._loading_ranks = threading.Lock()
 
     def make_pool(self, spec: StateSpec, max_bytes: int) -> GroupPool:

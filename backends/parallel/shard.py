@@ -10,13 +10,17 @@ from continuum.context import StateSpec
 from continuum.tiers.host_pool import HostPool
 from continuum.transfer import CacheManager, CacheState
 
+KV_DTYPES = {"f32": "float32", "f16": "float16", "q8_0": "int8"}
+"""As a layout names them."""
+
 
 class Shard:
     """Handles mean the same on every rank. A stage may have no layers of one kind."""
 
     def __init__(self, layout: CacheState, rank: int, max_bytes: int) -> None:
         self.layout, pp, heads = layout, layout.place(rank).pp, layout.kv_heads_per_rank
-        page_floats = AttentionShape(heads, heads, layout.head_size).page_floats
+        kv = next(kv for kv, name in KV_DTYPES.items() if name == layout.dtype)
+        page_floats = AttentionShape(heads, heads, layout.head_size, kv).page_floats
         shape = [layout.layers_per_pp[pp], 4 * page_floats]
         self._gdn = None
         if state := layout.recurrent:
@@ -33,7 +37,8 @@ class Shard:
         """The pool, head by head, as the kernels lay it out."""
         pages = recurrent = conv = None
         if self.has(False):
-            pages = self._by_handle(False).unflatten(2, (self.layout.kv_heads_per_rank, -1))
+            pages = self._by_handle(False).view(getattr(torch, self.layout.dtype))
+            pages = pages.unflatten(2, (self.layout.kv_heads_per_rank, -1))
         if self.has(True) and (gdn := self._gdn):
             recurrent, conv = self._by_handle(True).tensor_split([gdn.recurrent_floats], dim=2)
             recurrent = recurrent.unflatten(2, (gdn.value_heads, -1))

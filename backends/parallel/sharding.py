@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from continuum.backends.local.kernels.interface import Kernels, Matrix
+from continuum.backends.local.kernels.quantised import Quantised, Weight
 from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.loading.weights import Linear, Tensors, Weights
 from continuum.backends.local.models.architecture import Architecture
+from continuum.backends.parallel.shard import KV_DTYPES
 from continuum.context import PAGE_TOKENS
 from continuum.errors import InvalidRequest
 from continuum.transfer import CacheState, RecurrentState
@@ -105,6 +108,7 @@ class Sharding:
             self.tp,
             head_size=self.whole.attention.head_size,
             tokens_per_block=PAGE_TOKENS,
+            dtype=KV_DTYPES[self.whole.attention.kv],
             recurrent=RecurrentState([sum(stage.is_recurrent) for stage in stages], *gdn)
             if gdn
             else None,
@@ -118,6 +122,7 @@ class ShardedWeights(Weights):
         self, source: ModelSource, kernels: Kernels, sharding: Sharding, rank: int
     ) -> None:
         self.kernels, self._whole = kernels, Tensors(source)
+        self._quantize = source.precision.quantize
         self._sharding, self._rank = sharding, rank
 
     def _renamed(self, name: str) -> str:
@@ -127,32 +132,33 @@ class ShardedWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return self._renamed(name) in self._whole
 
-    def derive(self, name: str, make: Callable[[], torch.Tensor]) -> None:
+    def derive(self, name: str, make: Callable[[], Weight]) -> None:
         self._whole.derive(self._renamed(name), make)
 
-    def stored(self, name: str, index: int | None = None) -> torch.Tensor:
+    def stored(self, name: str, index: int | None = None) -> Weight:
         return self._whole.stored(self._renamed(name), index)
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+    def weight(self, name: str, *shape: int) -> Weight:
         arch, tp, t = self._sharding.whole, self._sharding.tp, self._rank % self._sharding.tp
         name, module = self._renamed(name), _module(name)
         if module == "lm_head":
             is_tied = arch.ties_embeddings and name not in self._whole
             name = "embed_tokens.weight" if is_tied else name
             rows = self._sharding.vocabulary(self._rank)
-            return self._whole.tensor(name, arch.vocab_size, *shape[1:])[rows.start : rows.stop]
+            return self._whole.weight(name, arch.vocab_size, *shape[1:])[rows.start : rows.stop]
         if module in _BY_INPUTS and len(shape) == 2:
-            return self._whole.tensor(name, shape[0], shape[1] * tp).chunk(tp, dim=1)[t]
+            return _columns(self._whole.weight(name, shape[0], shape[1] * tp), t, tp)
         if module in _BY_OUTPUTS | _BY_KV_HEADS:
             ways = min(tp, arch.attention.kv_heads) if module in _BY_KV_HEADS else tp
-            whole = self._whole.tensor(name, shape[0] * ways, *shape[1:])
-            return whole.chunk(ways)[t * ways // tp]
+            whole = self._whole.weight(name, shape[0] * ways, *shape[1:])
+            return whole[(first := t * ways // tp * shape[0]) : first + shape[0]]
         if module in _BY_SECTIONS:
             state = self._sharding.layout.recurrent
             assert state
-            whole = self._whole.tensor(name, shape[0] * tp, *shape[1:])
-            return torch.cat([section.chunk(tp)[t] for section in whole.split(state.sections)])
-        return self._whole.tensor(name, *shape)
+            whole = self._whole.weight(name, shape[0] * tp, *shape[1:])
+            sections = torch.arange(len(whole)).split(state.sections)
+            return whole[torch.cat([section.chunk(tp)[t] for section in sections])]
+        return self._whole.weight(name, *shape)
 
     def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
         """Only rank 0 embeds, and only the last stage has a head."""
@@ -165,6 +171,15 @@ class ShardedWeights(Weights):
         linear = super().linear(inputs, outputs)
         is_partial = module in _BY_INPUTS and sharding.tp > 1
         return Linear(PartialMatrix(linear.matrix), linear.bias) if is_partial else linear
+
+
+def _columns(weight: Weight, index: int, ways: int) -> Weight:
+    """A cut through blocks, or through columns that are out of order, gives plain weights."""
+    if not isinstance(weight, Quantised):
+        return weight.chunk(ways, dim=1)[index]
+    if weight.input_order is not None or weight.blocks_per_row % ways:
+        return _columns(weight.float(), index, ways)
+    return replace(weight, blocks=np.hsplit(weight.blocks, ways)[index])
 
 
 def _module(name: str) -> str:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from continuum.backends.local.device import Device
 from continuum.backends.local.loading import find_source
+from continuum.backends.local.loading.precision import Precision
 from continuum.backends.local.models.architecture import read_architecture
 from continuum.backends.local.models.decoder import Decoder
 from continuum.backends.local.runners.protocol import Chunk, Runner
@@ -56,10 +57,12 @@ class Worker:
 
     # Models
 
-    def load(self, model: int, name: str, fingerprint: str, numerics: str) -> None:
+    def load(
+        self, model: int, name: str, fingerprint: str, numerics: str, *precision: str | None
+    ) -> None:
         if numerics != self._device.numerics:
             raise InvalidRequest(f"its kernels are {self._device.numerics}, not {numerics}")
-        source = find_source(name).identify(self._facts)
+        source = find_source(name).identify(self._facts).held_at(Precision(*precision))
         if source.fingerprint != fingerprint:
             raise InvalidRequest(different_files(name))
         sharding = Sharding(read_architecture(source), self._ranks.tp, self._ranks.pp)

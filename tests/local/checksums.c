@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels.h"
+#include "formats.h"
 
-static uint64_t noise, sum;
+static uint64_t noise = 1, sum = 1;
 static void *blocks[256];
 static int num_blocks;
 
@@ -66,24 +66,61 @@ static void run(const kernel_table *k) {
 
     int32_t table[20];
     for (int page = 0; page < 20; page++) table[page] = page * 7 % 20;
-    for (int count = 1; count < 100; count += 70) {
-        attention_args a = {.spans = &(span){0, count, 320 - count, 0}, .table = table,
-                            .num_spans = 1, .head_size = 24};
-        a.q = random_rows(count, 144), a.k = random_rows(count, 48), a.v = random_rows(count, 48);
-        a.cos = random_rows(count, 6), a.sin = random_rows(count, 6);
-        a.cache = random_rows(20, 2 * head_floats(24)), a.out = random_rows(count, 144);
-        k->attention(&a, 2);
-        absorb(a.out);
+    for (int n = 0; n < 6; n++) {
+        const int count = 1 + n % 2 * 70;
+        const dtype kv = (dtype[]){FP32, FP16, Q8_0}[n / 2];
+        attention_args a = {.table = table, .num_spans = 1, .head_size = 40, .kv = kv};
+        a.cache = random_rows(20, 2 * head_bytes(kv, 40) / 4);
+        for (int step = 0; step < 2; step++) { /* the first fills the pages */
+            const int size = step ? count : 320 - count;
+            a.spans = &(span){0, size, step ? 320 - count : 0, 0};
+            a.q = random_rows(size, step ? 240 : 80), a.out = random_rows(size, a.q.cols);
+            a.k = random_rows(size, 80), a.v = random_rows(size, 80);
+            a.cos = random_rows(size, 6), a.sin = random_rows(size, 6);
+            k->attention(&a, 2);
+            absorb(a.out);
+        }
     }
+}
+
+static void run_dot(const dot_table *k) {
+    for (dtype type = Q8_0; type <= Q6_K; type++) {
+        const format f = format_of(type);
+        const idx inputs = f.run == BLOCK ? 288 : 512, row_bytes = panel_bytes(type, inputs) / LANES;
+        uint8_t *source = allocate(70 * row_bytes);
+        for (idx i = 0; i < 70 * row_bytes; i++) {
+            const idx at = i % (run_bytes(f) / LANES) - (type == Q6_K ? 208 : 0);
+            noise = noise * 6364136223846793005u + 1442695040888963407u;
+            source[i] = noise >> 56;
+            if (at >= 0 && at < f.step_bytes) source[i] = 120 - (type != MXFP4) * 100 + source[i] % 4;
+        }
+        const matrix weight = {allocate(128 * row_bytes), 70, inputs, type};
+        pack_matrix(&weight, (char *)source, 2);
+        for (idx count = 1; count < 12; count += 1 + count / 2) { /* 1, 2, 4, 7, 11 */
+            linear_args a = {.weight = weight};
+            a.x = random_rows(count, inputs), a.out = random_rows(count, 70);
+            k->linear(&a, 2);
+            absorb(a.out);
+        }
+    }
+}
+
+static void report(const char *prefix, const char *name) {
+    printf("%s%s %016llx\n", prefix, name, (unsigned long long)sum);
+    while (num_blocks) free(blocks[--num_blocks]);
+    noise = sum = 1;
 }
 
 int main(void) {
     const kernel_table *tables[MAX_TABLES];
     for (int i = supported_tables(tables) - 1; i >= 0; i--) {
-        noise = sum = 1;
         run(tables[i]);
-        printf("%s %016llx\n", tables[i]->name, (unsigned long long)sum);
-        while (num_blocks) free(blocks[--num_blocks]);
+        report("", tables[i]->name);
+    }
+    const dot_table *dots[MAX_TABLES];
+    for (int i = supported_dots(dots) - 1; i >= 0; i--) {
+        run_dot(dots[i]);
+        report("dot:", dots[i]->name);
     }
     return 0;
 }

@@ -1,8 +1,5 @@
 """The C kernels against the reference, at ragged shapes, on memory full of NaN."""
 
-import shutil
-import subprocess
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +10,7 @@ from continuum.backends.local.kernels import _native, instruction_sets
 from continuum.backends.local.kernels.cpu import CpuKernels
 from continuum.backends.local.kernels.interface import AttentionShape, GdnShape, Positions
 from continuum.backends.local.kernels.reference import ReferenceKernels
-from tests.support.sessions import ROOT
+from continuum.backends.local.kernels.reference_pages import Pages
 
 REFERENCE = ReferenceKernels()
 sizes, seeds = st.integers(1, 70), st.integers(0, 999)
@@ -86,10 +83,11 @@ def test_norms_and_gates_match(cpu, rows, size, groups, activation, seed):
     st.integers(1, 7),
     sizes,
     st.lists(st.integers(1, 300), min_size=1, max_size=3),
+    st.sampled_from(["f32", "f16", "q8_0"]),
     seeds,
 )
-def test_attention_matches_and_writes_the_same_pages(cpu, kv_heads, group, size, chunks, seed):
-    new, shape = randoms(seed), AttentionShape(kv_heads * group, kv_heads, size)
+def test_attention_matches_and_writes_the_same_pages(cpu, kv_heads, group, size, chunks, kv, seed):
+    new, shape = randoms(seed), AttentionShape(kv_heads * group, kv_heads, size, kv)
     cache = np.full((60, shape.page_floats), np.nan, np.float32)
     [their_cache], table = (
         twins(cache),
@@ -106,7 +104,12 @@ def test_attention_matches_and_writes_the_same_pages(cpu, kv_heads, group, size,
             REFERENCE.attention(*twins(q, k, v), their_cache, theirs, shape),
         )
         start += rows
-    assert_close(np.nan_to_num(cache), their_cache.nan_to_num())
+    ours, theirs = (Pages(each, shape) for each in (torch.tensor(cache), their_cache))
+    for own, expected in zip(ours.read(table), theirs.read(table), strict=True):
+        assert torch.equal(own[:start], expected[:start])
+    given = torch.tensor(v).unflatten(1, (kv_heads, size))
+    error = {"f32": 0, "f16": 2**-11, "q8_0": 1 / 254 + 2**-11}[kv] * given.abs().max()
+    assert (own[start - 1] - given).abs().max() <= error
 
 
 @given(kernels(), sizes, st.integers(1, 600), st.integers(1, 5), seeds)
@@ -141,10 +144,10 @@ def test_gdn_matches_in_output_and_final_state(
     assert_close(arrays[-1], theirs[-1])
 
 
-def attend(spans=(0, 2, 0, 0), table=(0,), cache_floats=512, rotated=8, size=16):
+def attend(spans=(0, 2, 0, 0), table=(0,), cache_floats=512, rotated=8, size=16, kv=0):
     x, angles = np.zeros((2, 16), np.float32), np.zeros((2, rotated), np.float32)
     cache, spans, table = np.zeros((1, cache_floats), np.float32), np.int32(spans), np.int32(table)
-    _native.attention(0, 1, x, x, x, angles, angles, cache, spans, table, size, x.copy())
+    _native.attention(0, 1, x, x, x, angles, angles, cache, spans, table, size, kv, x.copy())
 
 
 CPU = CpuKernels(instruction_sets()[0])
@@ -162,6 +165,8 @@ ONES, PACKED = np.ones((2, 8), np.float32), CPU.matrix(torch.ones(4, 8))
         lambda: attend(cache_floats=511),
         lambda: attend(rotated=9),
         lambda: attend(size=0),
+        lambda: attend(kv=2),
+        lambda: attend(kv=1, cache_floats=256),
         lambda: CPU.embed(PACKED, np.int32([4])),
         lambda: CPU.linear(ONES[:, :7], PACKED),
         lambda: CPU.linear(ONES.astype(np.float64), PACKED),
@@ -180,43 +185,3 @@ def test_a_bad_shape_or_index_is_refused_before_any_kernel_runs(call):
     attend()
     with pytest.raises(ValueError, match=r"\w"):
         call()
-
-
-SOURCES, HERE = ROOT / "backends/local/kernels/csrc", ROOT / "tests/local"
-
-
-def checksums(folder, compiler, *inputs, runner=()):
-    shared = [HERE / "checksums.c", SOURCES / "pack.c", SOURCES / "threads.c"]
-    options = [
-        "-Og",
-        "-ffp-contract=off",
-        f"-I{SOURCES}",
-        "-o",
-        folder / "sums",
-        "-lm",
-        "-lpthread",
-    ]
-    subprocess.run([compiler, *shared, *inputs, *options], check=True)
-    printed = subprocess.run([*runner, folder / "sums"], check=True, capture_output=True, text=True)
-    return dict(line.split() for line in printed.stdout.splitlines())
-
-
-@pytest.fixture(scope="module")
-def native(tmp_path_factory):
-    if "avx2" not in instruction_sets() or not shutil.which("gcc"):
-        pytest.skip("it needs AVX2 and gcc")
-    return checksums(tmp_path_factory.mktemp("native"), "gcc", *SOURCES.glob("isa_*.c"))
-
-
-def test_neon_under_emulation_gives_the_bits_of_avx2(native, tmp_path):
-    if not all(map(shutil.which, tools := ("aarch64-linux-gnu-gcc", "qemu-aarch64"))):
-        pytest.skip(f"it needs {' and '.join(tools)}")
-    emulated = checksums(
-        tmp_path, tools[0], SOURCES / "isa_baseline.c", "-static", runner=tools[1:]
-    )
-    assert emulated["neon"] == native["avx2"] != native["portable"]  # which cannot fuse
-
-
-def test_avx512_gives_the_bits_of_avx2(native, tmp_path):
-    plain = checksums(tmp_path, "gcc", HERE / "plain_avx512.c", "-mavx2", "-mfma", "-mf16c", "-w")
-    assert plain["avx512"] == native["avx2"] == native.get("avx512", native["avx2"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import sys
 from contextlib import suppress
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,8 +20,11 @@ from continuum.backends.local.kernels.interface import (
     Positions,
     round_up,
 )
+from continuum.backends.local.kernels.quantised import TUNED_TYPES, Quantised, Weight
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of csrc/kernels.h
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_TYPES = (*_DTYPES, *TUNED_TYPES)  # in the order of csrc/kernels.h
+_KV_TYPES = {"f32": 0, "f16": 2, "q8_0": 3}
 _GROUP_COLUMNS = 64
 _ARENA_BYTES = 64 << 20
 
@@ -32,10 +36,21 @@ class Packed(NamedTuple):
     dtype: int
 
 
+class Joined(NamedTuple):
+    """A matrix whose outputs are of several types, or whose inputs are stored out of order."""
+
+    parts: list[tuple[slice, NDArray[np.intp] | None, Packed]]
+    """(its outputs, the order of its inputs, its weights)"""
+    outputs: int
+
+
 class CpuKernels:
-    def __init__(self, instruction_set: str) -> None:
+    def __init__(self, instruction_set: str, dot_product: str | None = None) -> None:
         self.threads = 1
         self._isa = _native.instruction_sets().index(instruction_set)
+        # Unless a slower instruction set was asked for, the fastest.
+        dot_product = dot_product or (instruction_set if self._isa else None)
+        self._dot = _native.dot_products().index(dot_product) if dot_product else 0
         self._arena = np.empty(0, np.uint8)
 
     def _allocate(self, size_bytes: int) -> NDArray[np.uint8]:
@@ -49,12 +64,28 @@ class CpuKernels:
         taken, self._arena = self._arena[:size_bytes], self._arena[size_bytes:]
         return taken
 
-    def matrix(self, weight: torch.Tensor) -> Packed:
-        outputs, inputs = weight.shape
-        panels = self._allocate(round_up(outputs, _GROUP_COLUMNS) * inputs * weight.itemsize)
-        packed = Packed(panels, outputs, inputs, _DTYPES.index(weight.dtype))
-        # One thread: torch's own are still spinning after the copies that came before.
-        _native.pack(1, weight.contiguous().view(torch.uint8).numpy(), *packed)
+    def matrix(self, *parts: Weight) -> Packed | Joined:
+        packed, end = [], 0
+        for _, group in groupby(parts, _kind):
+            alike = list(group)
+            outputs = slice(end, end := end + sum(map(len, alike)))
+            packed.append((outputs, getattr(alike[0], "input_order", None), self._pack(alike)))
+        is_plain = len(packed) == 1 and packed[0][1] is None
+        return packed[0][2] if is_plain else Joined(packed, end)
+
+    def _pack(self, parts: list[Weight]) -> Packed:
+        stored = [
+            part.blocks
+            if isinstance(part, Quantised)
+            else part.contiguous().view(torch.uint8).numpy()
+            for part in parts
+        ]
+        rows = np.concatenate(stored) if len(stored) > 1 else np.ascontiguousarray(stored[0])
+        panels = self._allocate(round_up(len(rows), _GROUP_COLUMNS) * rows.shape[1])
+        packed = Packed(panels, len(rows), parts[0].shape[1], _kind(parts[0])[0])
+        # After a copy in torch, its own threads are still spinning.
+        threads = min(torch.get_num_threads(), 16) if isinstance(parts[0], Quantised) else 1
+        _native.pack(threads, rows, *packed)
         return packed
 
     def array(self, values: NDArray[np.float32]) -> Array:
@@ -68,7 +99,7 @@ class CpuKernels:
 
     def embed(self, matrix: Packed, ids: NDArray[np.int32]) -> Array:
         """From the packed matrix, so that tied embeddings are held once."""
-        dtype = _DTYPES[matrix.dtype]
+        dtype = _DTYPES[matrix.dtype] if matrix.dtype < len(_DTYPES) else torch.float32
         rows = np.empty((len(ids), matrix.inputs), f"f{dtype.itemsize}")
         _native.unpack_rows(*matrix, ids, rows)
         if dtype is torch.bfloat16:
@@ -76,10 +107,20 @@ class CpuKernels:
         return rows.astype(np.float32, copy=False)
 
     def linear(
-        self, x: Array, matrix: Packed, bias: Array | None = None, residual: Array | None = None
+        self,
+        x: Array,
+        matrix: Packed | Joined,
+        bias: Array | None = None,
+        residual: Array | None = None,
     ) -> Array:
         out = self.empty(len(x), matrix.outputs)
-        _native.linear(self._isa, self.threads, x, *matrix, bias, residual, out)
+        if isinstance(matrix, Packed):
+            _native.linear(self._isa, self._dot, self.threads, x, *matrix, bias, residual, out)
+            return out
+        for outputs, order, packed in matrix.parts:
+            inputs = x if order is None else x.take(order, axis=1)
+            own = [None if each is None else each[..., outputs] for each in (bias, residual, out)]
+            _native.linear(self._isa, self._dot, self.threads, inputs, *packed, *own)
         return out
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
@@ -103,9 +144,8 @@ class CpuKernels:
     ) -> Array:
         spans, table, cos, sin = positions
         out = self.empty(*q.shape)
-        _native.attention(
-            self._isa, self.threads, q, k, v, cos, sin, cache, spans, table, shape.head_size, out
-        )
+        pages = (cache, spans, table, shape.head_size, _KV_TYPES[shape.kv])
+        _native.attention(self._isa, self.threads, q, k, v, cos, sin, *pages, out)
         return out
 
     def causal_conv(self, x: Array, weight: Array, state: Array) -> Array:
@@ -126,3 +166,10 @@ class CpuKernels:
     ) -> None:
         sizes = (shape.key_heads, shape.key_size, shape.value_size)
         _native.gdn(self._isa, self.threads, qkv, a, b, a_log, dt_bias, state, *sizes, out)
+
+
+def _kind(weight: Weight) -> tuple[int, int]:
+    """Parts of one kind can be packed as one."""
+    if isinstance(weight, Quantised):
+        return _TYPES.index(weight.type), id(weight.input_order)
+    return _TYPES.index(weight.dtype), 0

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from continuum.backends.local.kernels.quantised import Weight, join_plain
 from continuum.concurrency import ForkSafe
 from continuum.errors import BackendError
 
@@ -184,7 +185,8 @@ class GpuArrays:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
 
-    def matrix(self, weight: Tensor) -> Tensor:
+    def matrix(self, *parts: Weight) -> Tensor:
+        weight = join_plain(parts)
         with self.gpu.working():
             return weight.contiguous().to(self.gpu.device, self.gpu.dtype, copy=True)
 

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from continuum.context import PAGE_TOKENS
 
 if TYPE_CHECKING:
-    import torch
+    from continuum.backends.local.kernels.quantised import Weight
 
 Array = Any
 """An implementation's own array type. Models only slice, index and reshape it."""
 Matrix = Any
 """Weights, in whatever form an implementation multiplies fastest."""
 
-LANES, STRIP = 16, 32  # as in csrc/kernels.h
+LANES, STRIP, KV_BLOCK = 16, 32, 32  # as in csrc/kernels.h
+KV_ITEM_BYTES = {"f32": 4, "f16": 2, "q8_0": 1}
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -25,19 +26,29 @@ def round_up(count: int, multiple: int) -> int:
 
 
 class AttentionShape(NamedTuple):
-    """For each KV head, a page holds keys as [head_size][token], then values as [token][padded]."""
+    """For each KV head, a page holds keys as [head_size][token], then values as [token][padded].
+
+    With "q8_0", their fp16 steps follow as [keys, values][block][token].
+    """
 
     heads: int
     kv_heads: int
     head_size: int
+    kv: str = "f32"
 
     @property
     def padded(self) -> int:
         return round_up(self.head_size, LANES)
 
     @property
+    def kv_blocks(self) -> int:
+        return -(-self.head_size // KV_BLOCK) if self.kv == "q8_0" else 0
+
+    @property
     def page_floats(self) -> int:
-        return self.kv_heads * PAGE_TOKENS * (self.head_size + self.padded)
+        """A page's size in words of four bytes: pools hold floats, whatever `kv` is."""
+        token_bytes = (self.head_size + self.padded) * KV_ITEM_BYTES[self.kv] + 4 * self.kv_blocks
+        return self.kv_heads * PAGE_TOKENS * token_bytes // 4
 
 
 class GdnShape(NamedTuple):
@@ -76,8 +87,8 @@ class Positions(NamedTuple):
 class Kernels(Protocol):
     threads: int
 
-    def matrix(self, weight: torch.Tensor) -> Matrix:
-        """From [outputs][inputs] in bf16, fp16 or fp32."""
+    def matrix(self, *parts: Weight) -> Matrix:
+        """From [outputs][inputs] in bf16, fp16, fp32 or blocks. Their outputs follow in turn."""
 
     def array(self, values: NDArray[np.float32]) -> Array:
         """It shares their memory."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as BlockType
 from numpy.typing import NDArray
 
+BlockType = gguf.GGMLQuantizationType
 TUNED_TYPES = (
     BlockType.Q8_0,
     BlockType.Q4_0,
@@ -20,7 +21,7 @@ TUNED_TYPES = (
     BlockType.Q5_K,
     BlockType.Q6_K,
 )
-"""Those that the C kernels multiply, in the order of csrc/formats.h."""
+"""Those that the C kernels multiply, in the order of csrc/kernels.h."""
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,20 @@ class Quantised:
         return cls(np.concatenate(list(parts)), type)
 
     @property
+    def blocks_per_row(self) -> int:
+        return int(self.blocks.shape[1]) // gguf.GGML_QUANT_SIZES[self.type][1]
+
+    @property
     def shape(self) -> tuple[int, int]:
-        inputs, size_bytes = gguf.GGML_QUANT_SIZES[self.type]
-        return len(self), self.blocks.shape[1] // size_bytes * inputs
+        return len(self), self.blocks_per_row * gguf.GGML_QUANT_SIZES[self.type][0]
 
     def __len__(self) -> int:
         return len(self.blocks)
 
     def __getitem__(self, rows: Any) -> Quantised:
         """By a slice or an array of indexes."""
-        return replace(
-            self, blocks=self.blocks[rows if isinstance(rows, slice) else np.array(rows)]
-        )
+        picked = rows if isinstance(rows, slice) else np.asarray(rows)
+        return replace(self, blocks=self.blocks[picked])
 
     def float(self) -> torch.Tensor:
         values = gguf.dequantize(np.ascontiguousarray(self.blocks), self.type)
@@ -63,3 +66,9 @@ class Quantised:
 
 
 Weight = torch.Tensor | Quantised
+
+
+def join_plain(parts: Sequence[Weight]) -> torch.Tensor:
+    """For kernels that have no integer product."""
+    plain = [part.float() if isinstance(part, Quantised) else part for part in parts]
+    return torch.cat(plain) if len(plain) > 1 else plain[0]

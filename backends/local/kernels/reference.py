@@ -16,14 +16,16 @@ from torch.nn import functional
 
 from continuum.backends.local.kernels.gpu import GpuArrays
 from continuum.backends.local.kernels.interface import STRIP, AttentionShape, GdnShape, Positions
+from continuum.backends.local.kernels.quantised import Weight, join_plain
+from continuum.backends.local.kernels.reference_pages import Pages
 from continuum.context.spec import PAGE_TOKENS, pages_for
 
 
 class ReferenceKernels:
     threads = 1  # not used: torch has its own setting
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        return weight.to(torch.float32, copy=True)
+    def matrix(self, *parts: Weight) -> Tensor:
+        return join_plain(parts).to(torch.float32, copy=True)
 
     def array(self, values: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(values)
@@ -63,19 +65,13 @@ class ReferenceKernels:
         size = shape.head_size
         q, k, v = (x.unflatten(1, (-1, size)) for x in (q, k, v))
         q, k = _rotate(q, positions), _rotate(k, positions)
-        heads = cache.unflatten(1, (shape.kv_heads, -1))
-        # Both as [page][token][KV head][head_size].
-        keys = heads[..., : size * PAGE_TOKENS].unflatten(2, (size, -1)).permute(0, 3, 1, 2)
-        values = heads[..., size * PAGE_TOKENS :].unflatten(2, (PAGE_TOKENS, -1))[..., :size]
-        values = values.transpose(1, 2)
-        outputs = []
+        held, outputs = Pages(cache, shape), []
         for first_row, num_rows, start, first_page in positions.spans.tolist():
             rows, end = slice(first_row, first_row + num_rows), start + num_rows
             pages = torch.from_numpy(positions.table[first_page : first_page + pages_for(end)])
             pages, new = pages.to(q.device), torch.arange(start, end, device=q.device)
-            keys[pages[new // PAGE_TOKENS], new % PAGE_TOKENS] = k[rows]
-            values[pages[new // PAGE_TOKENS], new % PAGE_TOKENS] = v[rows]
-            seen = (q[rows], keys[pages].flatten(0, 1)[:end], values[pages].flatten(0, 1)[:end])
+            held.write(pages[new // PAGE_TOKENS], new % PAGE_TOKENS, k[rows], v[rows])
+            seen = (q[rows], *(each[:end] for each in held.read(pages)))
             query, key, value = (x.transpose(0, 1)[None].contiguous() for x in seen)
             mask = torch.arange(end, device=q.device) <= new[:, None]
             out = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)

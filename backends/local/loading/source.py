@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from continuum.backends.local.loading.precision import Precision
 from continuum.errors import BackendError, InvalidRequest
 from continuum.keys import digest
 from continuum.protocols import Facts
@@ -22,6 +23,7 @@ class ModelSource(ABC):
     """
 
     runs_own_code = False
+    precision = Precision()
 
     def __init__(self, path: Path) -> None:
         self.path, self.fingerprint = path, ""
@@ -75,6 +77,19 @@ class ModelSource(ABC):
         self.fingerprint = digest(*contents).hex()
         self.check_unchanged()
         return self
+
+    def held_at(self, precision: Precision) -> Self:
+        """After `identify`. Another precision gives other replies, and so another fingerprint."""
+        if precision != Precision():  # else the files need not be opened
+            self.precision = precision.changes(self.is_quantised)
+        if self.precision != Precision():
+            held = f"weights {self.precision.quantize} kv {self.precision.kv}"
+            self.fingerprint = digest(self.fingerprint, held).hex()
+        return self
+
+    @property
+    def kv_type(self) -> str:
+        return self.precision.kv or self.precision.default_kv(self.is_quantised)
 
     def has_changed(self) -> bool:
         return any(_signature(path) != known for path, known in self._signatures.items())

@@ -114,7 +114,9 @@ def _architecture(source: ModelSource, family: Family, outer: Any, config: Any) 
 
     heads = config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    attention = AttentionShape(heads, config.num_key_value_heads or heads, head_size)
+    attention = AttentionShape(
+        heads, config.num_key_value_heads or heads, head_size, source.kv_type
+    )
     gdn = None
     if "linear_attention" in kinds:
         gdn = GdnShape(

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from continuum.backends.local.kernels.interface import Array
+from continuum.backends.local.kernels.quantised import Weight
 from continuum.backends.local.loading.weights import Weights
 from continuum.backends.local.models.architecture import Architecture, ExpertsShape
 from continuum.backends.local.models.decoder import FeedForward, SwiGlu
@@ -87,8 +87,9 @@ def _sigmoid(z: float) -> float:
 def _unstack(weights: Weights, name: str, count: int) -> None:
     """Some checkpoints stack a layer's experts in two tensors, each one's gate above its up."""
 
-    def half(index: int, which: int) -> torch.Tensor:
-        return weights.stored(f"{name}.gate_up_proj", index).tensor_split(2)[which]
+    def half(index: int, which: int) -> Weight:
+        both = weights.stored(f"{name}.gate_up_proj", index)
+        return both[which * len(both) // 2 : (which + 1) * len(both) // 2]
 
     for n in range(count if f"{name}.gate_up_proj" in weights else 0):
         weights.derive(f"{name}.{n}.gate_proj.weight", partial(half, n, 0))

@@ -26,20 +26,20 @@ class GatedAttention:
             f"{name}.k_proj": self._kv,
             f"{name}.v_proj": self._kv,
         }
-        parts = [
-            weights.tensor(f"{proj}.weight", n, arch.hidden_size) for proj, n in widths.items()
-        ]
-        self._in = weights.fuse(self._gates_apart(parts), self._gates_apart(weights.biases(widths)))
+        # q_proj holds a query and a gate for each head; all queries are put before all gates.
+        order = (
+            torch.arange(2 * self._q).unflatten(0, (shape.heads, 2, -1)).transpose(0, 1).flatten()
+        )
+        parts = [weights.matrix(proj, n, arch.hidden_size) for proj, n in widths.items()]
+        parts[0] = parts[0][order]
+        if biases := weights.biases(widths):
+            biases[0] = biases[0][order]
+        self._in = weights.fuse(parts, biases)
         self._out = weights.linear(self._q, {f"{name}.o_proj": arch.hidden_size})
         self._q_norm, self._k_norm = (
             Norm(weights, f"{name}.{which}_norm", shape.head_size, arch.norm_eps, NORM_OFFSET)
             for which in "qk"
         )
-
-    def _gates_apart(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
-        """q_proj holds a query and a gate for each head; all queries are put before all gates."""
-        regrouped = (q.unflatten(0, (self._shape.heads, 2, -1)).transpose(0, 1) for q in parts[:1])
-        return [*(q.flatten(0, 2) for q in regrouped), *parts[1:]]
 
     def __call__(self, x: Array, residual: Array, batch: Batch) -> Array:
         kernels, all_four = self._kernels, self._kernels.linear(x, *self._in)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from continuum.backends.local.kernels.quantised import Weight
 from continuum.backends.local.loading.weights import Weights
 from continuum.backends.local.models import qwen3_5
 from continuum.backends.local.models.architecture import Architecture, ExpertsShape
@@ -14,13 +15,13 @@ from continuum.backends.local.models.decoder import Decoder
 from continuum.errors import InvalidRequest
 
 
-def _regrouped(weights: Weights, name: str, sizes: list[int], wanted: slice) -> torch.Tensor:
+def _regrouped(weights: Weights, name: str, sizes: list[int], wanted: slice) -> Weight:
     """The rows lie key head by key head, as parts of these sizes. Gives whole parts in turn."""
     fused = weights.stored(name)
     if fused.ndim != 2 or len(fused) % sum(sizes):
         raise InvalidRequest(f"{name} has the shape {tuple(fused.shape)}, against config.json")
-    parts = fused.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1)
-    return torch.cat([part.flatten(0, 1) for part in parts[wanted]])
+    parts = torch.arange(len(fused)).unflatten(0, (-1, sum(sizes))).split(sizes, dim=1)
+    return fused[torch.cat([part.flatten() for part in parts[wanted]])]
 
 
 def build(arch: Architecture, weights: Weights) -> Decoder:

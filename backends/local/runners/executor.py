@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from continuum.backends.local.device import Device
 from continuum.backends.local.engine.drafts import Costs
+from continuum.backends.local.loading.precision import Precision
 from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.loading.weights import Tensors, Weights
 from continuum.backends.local.models.architecture import (
@@ -72,6 +73,8 @@ def open_executor(
     try:
         return KernelExecutor(source, device, drafts)
     except NotOnKernels as error:
+        if source.precision != Precision():
+            raise NotOnKernels(f"{error}; only the kernels take `quantize` and `kv`") from None
         if needs_kernels:
             raise NotOnKernels(
                 f"{error}; with the default device and kernels, transformers would run it"

@@ -27,20 +27,23 @@ typedef struct {
     idx partials_per_block, num_windows; /* both in use only when windows are tasks */
 } attention_plan;
 
-INLINE float *page_head(const attention_args *a, const span *s, idx page, idx head) {
-    return row(&a->cache, a->table[s->first_page + page]) + head * head_floats(a->head_size);
-}
-
-INLINE void rotate(const attention_args *a, idx r, const float *x, float scale, float *to,
-                   idx to_stride) {
+INLINE void rotate(const attention_args *a, idx r, const float *x, float scale, float *to) {
     const float *cos = row(&a->cos, r), *sin = row(&a->sin, r);
     const idx half = a->cos.cols;
     for (idx d = 0; d < half; d++) {
-        to[d * to_stride] = (x[d] * cos[d] - x[d + half] * sin[d]) * scale;
-        to[(d + half) * to_stride] = (x[d + half] * cos[d] + x[d] * sin[d]) * scale;
+        to[d] = (x[d] * cos[d] - x[d + half] * sin[d]) * scale;
+        to[d + half] = (x[d + half] * cos[d] + x[d] * sin[d]) * scale;
     }
-    for (idx d = 2 * half; d < a->head_size; d++) to[d * to_stride] = x[d] * scale;
+    for (idx d = 2 * half; d < a->head_size; d++) to[d] = x[d] * scale;
 }
+
+/* Calls function(kv, ...) with the pages' type as a constant. */
+#define WITH_KV(kv, function, ...)                 \
+    switch (kv) {                                  \
+    case FP16: function(FP16, __VA_ARGS__); break; \
+    case Q8_0: function(Q8_0, __VA_ARGS__); break; \
+    default: function(FP32, __VA_ARGS__);          \
+    }
 
 /* Rotates one KV head's queries and keys, and writes its keys and values to their pages. */
 static void append_task(const void *context, idx head, int worker) {
@@ -48,17 +51,18 @@ static void append_task(const void *context, idx head, int worker) {
     const attention_args *a = plan->args;
     const idx size = a->head_size;
     const float scale = 1.0f / sqrtf((float)size);
+    float key[MAX_HEAD_SIZE], value[MAX_HEAD_SIZE];
+    for (idx d = size; d % KV_BLOCK; d++) key[d] = value[d] = 0;
     for (const span *s = a->spans; s < a->spans + a->num_spans; s++)
         for (idx t = 0; t < s->num_rows; t++) {
             const idx r = s->first_row + t, position = s->first_position + t;
-            float *keys = page_head(a, s, position / PAGE_TOKENS, head);
-            float *value = keys + size * PAGE_TOKENS + position % PAGE_TOKENS * plan->padded;
-            rotate(a, r, row(&a->k, r) + head * size, 1, keys + position % PAGE_TOKENS, PAGE_TOKENS);
+            rotate(a, r, row(&a->k, r) + head * size, 1, key);
             memcpy(value, row(&a->v, r) + head * size, size * sizeof(float));
-            memset(value + size, 0, (plan->padded - size) * sizeof(float));
+            WITH_KV(a->kv, write_token, page_head(a, s, position / PAGE_TOKENS, head), size,
+                    position % PAGE_TOKENS, key, value);
             for (idx g = 0; g < plan->group; g++)
                 rotate(a, r, row(&a->q, r) + (head * plan->group + g) * size, scale,
-                       plan->queries + ((head * a->q.rows + r) * plan->group + g) * size, 1);
+                       plan->queries + ((head * a->q.rows + r) * plan->group + g) * size);
         }
 }
 
@@ -70,15 +74,14 @@ INLINE idx visible(const attention_plan *plan, const query_block *b, idx query, 
 
 /* Values are read across their pages, which the processor cannot foresee, so the first tile of a
  * window fetches each page's values while it reads the keys. */
-INLINE void score_tile(const int num_rows, const bool is_first, const float *queries, idx size,
-                       float *const *pages, idx num_pages, float *scores) {
+INLINE void score_tile(const int num_rows, const dtype kv, const bool is_first, const float *queries,
+                       idx size, const char *const *pages, idx num_pages, float *scores) {
     for (idx page = 0; page < num_pages; page += TILE_PANELS(num_rows)) {
         const char *panels[GROUP_PANELS];
         tile sums;
-        EACH_PANEL panels[p] = (const char *)pages[min_idx(page + p, num_pages - 1)];
+        EACH_PANEL panels[p] = pages[min_idx(page + p, num_pages - 1)];
         tile_clear(num_rows, sums);
-        tile_accumulate(num_rows, sums, queries, size, panels, LANES * 4, size, FP32,
-                        is_first ? size * PAGE_TOKENS * 4 | 1 : 0); /* | 1: known not to be 0 */
+        add_scores(num_rows, kv, is_first, sums, queries, size, panels);
         EACH_ROW EACH_PANEL store(scores + r * WINDOW + (page + p) * LANES, sums[r][p]);
     }
 }
@@ -99,31 +102,27 @@ INLINE void weigh(float *scores, idx num_seen, idx num_tokens, float *top_and_su
     top_and_sum[1] = sum_lanes(sum);
 }
 
-INLINE void value_tile(const int num_rows, const attention_plan *plan, const float *weights,
-                       float *const *pages, idx num_tokens, float *partials) {
-    const idx num_panels = plan->padded / LANES, offset = plan->args->head_size * PAGE_TOKENS;
-    const idx num_pages = ceil_div(num_tokens, PAGE_TOKENS);
+INLINE void value_tile(const int num_rows, const dtype kv, const attention_plan *plan,
+                       const float *weights, const char *const *pages, idx num_tokens, float *partials) {
+    const idx num_panels = plan->padded / LANES;
     for (idx panel = 0; panel < num_panels; panel += TILE_PANELS(num_rows)) {
+        idx dims[GROUP_PANELS];
         tile sums;
+        EACH_PANEL dims[p] = min_idx(panel + p, num_panels - 1) * LANES;
         tile_clear(num_rows, sums);
-        for (idx page = 0; page < num_pages; page++) {
-            const char *panels[GROUP_PANELS];
-            EACH_PANEL panels[p] =
-                (const char *)(pages[page] + offset + min_idx(panel + p, num_panels - 1) * LANES);
-            tile_accumulate(num_rows, sums, weights + page * PAGE_TOKENS, WINDOW, panels,
-                            plan->padded * 4, min_idx(PAGE_TOKENS, num_tokens - page * PAGE_TOKENS),
-                            FP32, 0);
-        }
+        for (idx t = 0; t < num_tokens; t += PAGE_TOKENS)
+            add_values(num_rows, kv, sums, weights + t, WINDOW, pages[t / PAGE_TOKENS],
+                       plan->args->head_size, dims, min_idx(PAGE_TOKENS, num_tokens - t));
         EACH_ROW EACH_PANEL if (panel + p < num_panels)
             store(partials + r * plan->partial_floats + (panel + p) * LANES, sums[r][p]);
     }
 }
 
-static void attend_window(const attention_plan *plan, const query_block *b, idx start,
-                          float *partials) {
+INLINE void attend_window_of(const dtype kv, const attention_plan *plan, const query_block *b,
+                             idx start, float *partials) {
     const attention_args *a = plan->args;
     const idx first_query = (b->head * a->q.rows + b->span->first_row) * plan->group + b->first;
-    float *pages[WINDOW / PAGE_TOKENS];
+    const char *pages[WINDOW / PAGE_TOKENS];
     for (idx t = 0; t < visible(plan, b, b->count - 1, start); t += PAGE_TOKENS)
         pages[t / PAGE_TOKENS] = page_head(a, b->span, (start + t) / PAGE_TOKENS, b->head);
 
@@ -135,15 +134,20 @@ static void attend_window(const attention_plan *plan, const query_block *b, idx 
         const float *queries = plan->queries + (first_query + q) * a->head_size;
         const idx num_pages = ceil_div(num_tokens, PAGE_TOKENS);
         if (q == 0) {
-            WITH_ROWS(count, score_tile, true, queries, a->head_size, pages, num_pages, scores);
+            WITH_ROWS(count, score_tile, kv, true, queries, a->head_size, pages, num_pages, scores);
         } else {
-            WITH_ROWS(count, score_tile, false, queries, a->head_size, pages, num_pages, scores);
+            WITH_ROWS(count, score_tile, kv, false, queries, a->head_size, pages, num_pages, scores);
         }
         for (idx r = 0; r < count; r++)
             weigh(scores + r * WINDOW, visible(plan, b, q + r, start), num_tokens,
                   results + r * plan->partial_floats + plan->padded);
-        WITH_ROWS(count, value_tile, plan, scores, pages, num_tokens, results);
+        WITH_ROWS(count, value_tile, kv, plan, scores, pages, num_tokens, results);
     }
+}
+
+static void attend_window(const attention_plan *plan, const query_block *b, idx start,
+                          float *partials) {
+    WITH_KV(plan->args->kv, attend_window_of, plan, b, start, partials);
 }
 
 static void merge_window(const attention_plan *plan, const query_block *b, idx start,

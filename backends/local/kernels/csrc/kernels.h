@@ -17,17 +17,38 @@ enum {
     LANES = 16,       /* floats in a logical vector, on every instruction set */
     PAGE_TOKENS = 16, /* one vector holds one dimension of a page's keys */
     GROUP_PANELS = 4, /* a matrix is padded to whole groups of LANES-wide panels */
+    GROUP_COLUMNS = GROUP_PANELS * LANES,
+    MAX_HEAD_SIZE = 2048,
+    KV_BLOCK = 32,    /* dimensions of a Q8_0 key or value that share a step */
     STRIP = 32,       /* columns of recurrent state that stay in L1 together */
 };
 
-typedef enum { FP32, BF16, FP16 } dtype;
+#ifndef INLINE /* a build for tests is far quicker with plain functions */
+#define INLINE static inline __attribute__((always_inline))
+#endif
+
+/* formats.h describes the quantised ones. */
+typedef enum { FP32, BF16, FP16, Q8_0, Q4_0, Q5_0, MXFP4, Q4_K, Q5_K, Q6_K } dtype;
 typedef enum { SILU, SIGMOID } activation;
 
 static inline idx ceil_div(idx a, idx b) { return (a + b - 1) / b; }
 static inline idx round_up(idx a, idx b) { return ceil_div(a, b) * b; }
 static inline idx min_idx(idx a, idx b) { return a < b ? a : b; }
 static inline idx max_idx(idx a, idx b) { return a > b ? a : b; }
-static inline idx item_bytes(dtype type) { return type == FP32 ? 4 : 2; }
+static inline idx item_bytes(dtype type) { return type == FP32 ? 4 : type == Q8_0 ? 1 : 2; }
+static inline bool is_quantised(dtype type) { return type >= Q8_0; }
+
+/* Calls function(type, ...) with a quantised type as a constant, so that it is compiled for each. */
+#define WITH_TYPE(type, function, ...)               \
+    switch (type) {                                  \
+    case Q8_0: function(Q8_0, __VA_ARGS__); break;   \
+    case Q4_0: function(Q4_0, __VA_ARGS__); break;   \
+    case Q5_0: function(Q5_0, __VA_ARGS__); break;   \
+    case MXFP4: function(MXFP4, __VA_ARGS__); break; \
+    case Q4_K: function(Q4_K, __VA_ARGS__); break;   \
+    case Q5_K: function(Q5_K, __VA_ARGS__); break;   \
+    default: function(Q6_K, __VA_ARGS__);            \
+    }
 
 /* Rows of floats; `stride` floats lie between the starts of two rows. */
 typedef struct {
@@ -37,7 +58,8 @@ typedef struct {
 
 static inline float *row(const rows *m, idx r) { return m->data + r * m->stride; }
 
-/* A weight matrix [outputs][inputs], packed as [panel][input][LANES outputs]. */
+/* A weight matrix [outputs][inputs], packed as [panel][input][LANES outputs], or if it is
+ * quantised as [panel][run]. */
 typedef struct {
     char *data;
     idx outputs, inputs;
@@ -71,16 +93,19 @@ typedef struct {
 } span;
 
 /* A row of `cache` is one layer of a page. For each KV head it holds the keys as
- * [head_size][PAGE_TOKENS], then the values as [PAGE_TOKENS][head_size rounded up to LANES]. */
+ * [head_size][PAGE_TOKENS], then the values as [PAGE_TOKENS][head_size rounded up to LANES].
+ * `kv` is FP32, FP16 or Q8_0, whose fp16 steps follow as [keys, values][block][PAGE_TOKENS]. */
 typedef struct {
     rows q, k, v, cos, sin, cache, out;
     const span *spans;
     const int32_t *table;
     idx num_spans, head_size;
+    dtype kv;
 } attention_args;
 
-static inline idx head_floats(idx head_size) {
-    return PAGE_TOKENS * (head_size + round_up(head_size, LANES));
+static inline idx head_bytes(dtype kv, idx head_size) {
+    const idx steps_bytes = kv == Q8_0 ? 4 * ceil_div(head_size, KV_BLOCK) : 0;
+    return PAGE_TOKENS * ((head_size + round_up(head_size, LANES)) * item_bytes(kv) + steps_bytes);
 }
 
 typedef struct {
@@ -106,11 +131,27 @@ typedef struct {
     bool (*gdn)(const gdn_args *, int threads);
 } kernel_table;
 
-/* Fills `tables` with those that this processor can run, the fastest first; returns how many. */
-enum { MAX_TABLES = 3 };
+/* The product with quantised weights. All give the same bits, so they are chosen apart. */
+typedef struct {
+    const char *name;
+    bool (*linear)(const linear_args *, int threads);
+} dot_table;
+
+/* Older compilers do not know these instructions. */
+#if defined(__x86_64__) && (__clang_major__ >= 13 || __GNUC__ >= 11)
+#define BUILDS_AVX_VNNI 1
+#endif
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || __clang_major__ >= 16 || __GNUC__ >= 9)
+#define BUILDS_SDOT 1
+#endif
+
+/* Each fills `tables` with those that this processor can run, the fastest first; returns how many. */
+enum { MAX_TABLES = 4 };
 int supported_tables(const kernel_table *tables[MAX_TABLES]);
+int supported_dots(const dot_table *tables[MAX_TABLES]);
 
 void pack_matrix(const matrix *packed, const char *source, int threads);
+/* Gives a quantised row as fp32, and any other in its own type. */
 void unpack_row(const matrix *packed, idx output, char *destination);
 
 /* Runs task(context, 0..count-1, worker) on up to `threads` threads; worker < threads. */

@@ -1,6 +1,5 @@
 /* out = x @ weight.T + bias + residual, the weights widened to fp32 in registers. */
 enum {
-    GROUP_COLUMNS = GROUP_PANELS * LANES,
     BLOCK_BYTES = 192 * 1024, /* the rows of x that one task keeps in L2 */
     WEIGHTS_AHEAD_BYTES = 1024,
     TURN_INPUTS = 48,
@@ -31,15 +30,7 @@ INLINE void linear_tile(const int num_rows, const linear_args *a, idx first_row,
                             step_bytes, min_idx(turn, depth - k), type, WEIGHTS_AHEAD_BYTES);
             EACH_ROW EACH_PANEL store(results[r] + (panel + p) * LANES, sums[r][p]);
         }
-
-    const idx first = group * GROUP_COLUMNS, end = min_idx(first + GROUP_COLUMNS, a->out.cols);
-    for (idx r = first_row; r < first_row + num_rows; r++)
-        for (idx c = first; c < end; c += LANES) {
-            vec y = load(results[r - first_row] + c - first);
-            if (a->bias.data) y = add(y, load_some(a->bias.data + c, end - c));
-            if (a->residual.data) y = add(y, load_some(row(&a->residual, r) + c, end - c));
-            store_some(row(&a->out, r) + c, y, end - c);
-        }
+    write_group(a, first_row, num_rows, group * GROUP_COLUMNS, results[0]);
 }
 
 INLINE void linear_task(const linear_plan *plan, idx index, const dtype type) {

@@ -1,17 +1,19 @@
 /* The Python face of the kernels. Every shape, stride and index is checked here, before any
- * kernel runs. Arrays come through the buffer protocol; `isa` indexes instruction_sets(). */
+ * kernel runs. Arrays come through the buffer protocol; `isa` indexes instruction_sets(),
+ * and `dot` indexes dot_products(). */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <string.h>
 
-#include "kernels.h"
+#include "formats.h"
 
 /* Taking the GIL back from a busy thread costs milliseconds, so short kernels keep it. */
 static const double RELEASE_GIL_ABOVE_PRODUCTS = 4e6;
 enum { MAX_SIZE = 1 << 24 }; /* keeps products of sizes far from overflow */
 
 static const kernel_table *tables[MAX_TABLES];
-static int num_tables;
+static const dot_table *dots[MAX_TABLES];
+static int num_tables, num_dots;
 
 /* The buffers that a call has borrowed. After the first failure, further steps do nothing. */
 typedef struct {
@@ -70,10 +72,11 @@ static const int32_t *take_ints(call *c, PyObject *array, idx *count) {
 
 static matrix take_matrix(call *c, PyObject *array, int flags, idx outputs, idx inputs, int type) {
     const Py_buffer *v = borrow(c, array, flags | PyBUF_C_CONTIGUOUS);
-    if (!v || !require(c, type >= FP32 && type <= FP16 && is_size(outputs) && is_size(inputs),
+    if (!v || !require(c, type >= FP32 && type <= Q6_K && is_size(outputs) && is_size(inputs) &&
+                              (!is_quantised(type) || inputs % format_of(type).run == 0),
                        "bad weight type or shape"))
         return (matrix){0};
-    require(c, v->len == round_up(outputs, GROUP_PANELS * LANES) * inputs * item_bytes(type) &&
+    require(c, v->len == round_up(outputs, GROUP_COLUMNS) / LANES * panel_bytes(type, inputs) &&
                    (uintptr_t)v->buf % 4 == 0,
             "the packed weights do not have the size of this shape");
     return (matrix){v->buf, outputs, inputs, type};
@@ -88,7 +91,7 @@ static bool can_run(call *c, int isa, int threads) {
     if (can_run(&c, isa, threads) && (num_rows) > 0) {                                        \
         const bool is_long = (double)(num_rows) * (products_per_row) > RELEASE_GIL_ABOVE_PRODUCTS; \
         PyThreadState *state = is_long ? PyEval_SaveThread() : NULL;                          \
-        c.failed = !tables[isa]->kernel(&args, threads);                                      \
+        c.failed = !(kernel)(&args, threads);                                                 \
         if (state) PyEval_RestoreThread(state);                                               \
         if (c.failed) PyErr_NoMemory();                                                       \
     }                                                                                         \
@@ -104,7 +107,7 @@ static PyObject *py_pack(PyObject *self, PyObject *args) {
     const matrix m = take_matrix(&c, packed, PyBUF_WRITABLE, outputs, inputs, type);
     const Py_buffer *from = borrow(&c, source, PyBUF_C_CONTIGUOUS);
     if (from && can_run(&c, 0, threads) &&
-        require(&c, from->len == outputs * inputs * item_bytes(type), "the source has another size")) {
+        require(&c, from->len == outputs * panel_bytes(type, inputs) / LANES, "the source has another size")) {
         PyThreadState *state = PyEval_SaveThread();
         pack_matrix(&m, from->buf, threads);
         PyEval_RestoreThread(state);
@@ -122,20 +125,21 @@ static PyObject *py_unpack_rows(PyObject *self, PyObject *args) {
     const matrix m = take_matrix(&c, packed, 0, outputs, inputs, type);
     const int32_t *wanted = take_ints(&c, indexes, &count);
     const Py_buffer *to = borrow(&c, out, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
-    if (to) require(&c, to->len == count * inputs * item_bytes(type), "out has another size");
+    const idx size = item_bytes(is_quantised(type) ? FP32 : type);
+    if (to) require(&c, to->len == count * inputs * size && (uintptr_t)to->buf % size == 0, "out has another size");
     for (idx i = 0; i < count; i++)
         if (require(&c, wanted[i] >= 0 && wanted[i] < outputs, "a row index is out of range"))
-            unpack_row(&m, wanted[i], (char *)to->buf + i * inputs * item_bytes(type));
+            unpack_row(&m, wanted[i], (char *)to->buf + i * inputs * size);
     return finish(&c);
 }
 
 static PyObject *py_linear(PyObject *self, PyObject *args) {
     PyObject *x, *packed, *bias, *residual, *out;
     idx outputs, inputs;
-    int isa, threads, type;
+    int isa, dot, threads, type;
     call c = {0};
-    if (!PyArg_ParseTuple(args, "iiOOnniOOO", &isa, &threads, &x, &packed, &outputs, &inputs, &type,
-                          &bias, &residual, &out))
+    if (!PyArg_ParseTuple(args, "iiiOOnniOOO", &isa, &dot, &threads, &x, &packed, &outputs, &inputs,
+                          &type, &bias, &residual, &out))
         return NULL;
     const linear_args a = {input(&c, x), output(&c, out), optional(&c, bias), optional(&c, residual),
                            take_matrix(&c, packed, 0, outputs, inputs, type)};
@@ -143,7 +147,8 @@ static PyObject *py_linear(PyObject *self, PyObject *args) {
                     (bias == Py_None || shaped(a.bias, 1, outputs)) &&
                     (residual == Py_None || shaped(a.residual, a.x.rows, outputs)),
             "linear: shapes do not fit the weights");
-    RUN(linear, a, a.x.rows, outputs * inputs);
+    require(&c, dot >= 0 && dot < num_dots, "this processor lacks that dot product");
+    RUN(is_quantised(type) ? dots[dot]->linear : tables[isa]->linear, a, a.x.rows, outputs * inputs);
 }
 
 static PyObject *py_rms_norm(PyObject *self, PyObject *args) {
@@ -156,7 +161,7 @@ static PyObject *py_rms_norm(PyObject *self, PyObject *args) {
     require(&c, a.weight.rows == 1 && a.weight.cols > 0 && a.x.cols % a.weight.cols == 0 &&
                     shaped(a.out, a.x.rows, a.x.cols),
             "rms_norm: shapes do not fit the weights");
-    RUN(rms_norm, a, a.x.rows, a.x.cols);
+    RUN(tables[isa]->rms_norm, a, a.x.rows, a.x.cols);
 }
 
 static PyObject *py_gate(PyObject *self, PyObject *args) {
@@ -167,7 +172,7 @@ static PyObject *py_gate(PyObject *self, PyObject *args) {
     const gate_args a = {input(&c, x), input(&c, gate), output(&c, out), is_sigmoid ? SIGMOID : SILU};
     require(&c, shaped(a.gate, a.x.rows, a.x.cols) && shaped(a.out, a.x.rows, a.x.cols),
             "gate: shapes differ");
-    RUN(gate, a, a.x.rows, a.x.cols);
+    RUN(tables[isa]->gate, a, a.x.rows, a.x.cols);
 }
 
 /* Spans must tile the rows, and name only pages of the cache. Returns the longest context. */
@@ -192,25 +197,26 @@ static idx check_spans(call *c, const attention_args *a, idx table_size) {
 static PyObject *py_attention(PyObject *self, PyObject *args) {
     PyObject *q, *k, *v, *cos, *sin, *cache, *spans, *table, *out;
     idx size, span_ints = 0, table_size = 0;
-    int isa, threads;
+    int isa, threads, kv;
     call c = {0};
-    if (!PyArg_ParseTuple(args, "iiOOOOOOOOnO", &isa, &threads, &q, &k, &v, &cos, &sin, &cache,
-                          &spans, &table, &size, &out))
+    if (!PyArg_ParseTuple(args, "iiOOOOOOOOniO", &isa, &threads, &q, &k, &v, &cos, &sin, &cache,
+                          &spans, &table, &size, &kv, &out))
         return NULL;
     attention_args a = {input(&c, q), input(&c, k), input(&c, v), input(&c, cos), input(&c, sin),
                         output(&c, cache), output(&c, out),
                         (const span *)take_ints(&c, spans, &span_ints),
-                        take_ints(&c, table, &table_size), 0, size};
+                        take_ints(&c, table, &table_size), 0, size, kv};
     const idx count = a.q.rows;
     a.num_spans = span_ints / 4;
-    require(&c, is_size(size) && a.k.cols > 0 && a.k.cols % size == 0 && a.q.cols > 0 &&
+    require(&c, kv == FP32 || kv == FP16 || kv == Q8_0, "attention: pages cannot be of that type");
+    require(&c, size > 0 && size <= MAX_HEAD_SIZE && a.k.cols > 0 && a.k.cols % size == 0 && a.q.cols > 0 &&
                     a.q.cols % a.k.cols == 0 && a.k.rows == count && shaped(a.v, count, a.k.cols) &&
                     shaped(a.out, count, a.q.cols) && a.cos.rows == count &&
                     2 * a.cos.cols <= size && shaped(a.sin, count, a.cos.cols) &&
-                    a.cache.cols == a.k.cols / size * head_floats(size) && span_ints % 4 == 0,
+                    4 * a.cache.cols == a.k.cols / size * head_bytes(kv, size) && span_ints % 4 == 0,
             "attention: shapes do not fit the head size");
     const idx longest = check_spans(&c, &a, table_size);
-    RUN(attention, a, count, 2 * longest * a.q.cols);
+    RUN(tables[isa]->attention, a, count, 2 * longest * a.q.cols);
 }
 
 static PyObject *py_causal_conv(PyObject *self, PyObject *args) {
@@ -222,7 +228,7 @@ static PyObject *py_causal_conv(PyObject *self, PyObject *args) {
     require(&c, shaped(a.out, a.x.rows, a.x.cols) && a.weight.cols == a.x.cols &&
                     shaped(a.state, a.weight.rows - 1, a.x.cols),
             "causal_conv: shapes do not fit the weights");
-    RUN(causal_conv, a, a.x.rows, a.x.cols * a.weight.rows);
+    RUN(tables[isa]->causal_conv, a, a.x.rows, a.x.cols * a.weight.rows);
 }
 
 static PyObject *py_gdn(PyObject *self, PyObject *args) {
@@ -244,20 +250,25 @@ static PyObject *py_gdn(PyObject *self, PyObject *args) {
                     shaped(a.a_log, 1, heads) && shaped(a.dt_bias, 1, heads) &&
                     shaped(a.out, count, heads * value_size),
             "gdn: shapes do not fit the heads");
-    RUN(gdn, a, count, 3 * heads * a.state.cols);
+    RUN(tables[isa]->gdn, a, count, 3 * heads * a.state.cols);
 }
 
-static PyObject *py_instruction_sets(PyObject *self, PyObject *unused) {
-    PyObject *names = PyTuple_New(num_tables);
-    for (int i = 0; names && i < num_tables; i++) {
-        PyObject *name = PyUnicode_FromString(tables[i]->name);
+static PyObject *list_names(bool of_dots) {
+    const int count = of_dots ? num_dots : num_tables;
+    PyObject *names = PyTuple_New(count);
+    for (int i = 0; names && i < count; i++) {
+        PyObject *name = PyUnicode_FromString(of_dots ? dots[i]->name : tables[i]->name);
         if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
     }
     return names;
 }
 
+static PyObject *py_instruction_sets(PyObject *self, PyObject *unused) { return list_names(false); }
+static PyObject *py_dot_products(PyObject *self, PyObject *unused) { return list_names(true); }
+
 static PyMethodDef methods[] = {
     {"instruction_sets", py_instruction_sets, METH_NOARGS, NULL},
+    {"dot_products", py_dot_products, METH_NOARGS, NULL},
     {"pack", py_pack, METH_VARARGS, NULL},
     {"unpack_rows", py_unpack_rows, METH_VARARGS, NULL},
     {"linear", py_linear, METH_VARARGS, NULL},
@@ -273,5 +284,6 @@ PyMODINIT_FUNC PyInit__native(void) {
     static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native",
                                         .m_size = -1, .m_methods = methods};
     num_tables = supported_tables(tables);
+    num_dots = supported_dots(dots);
     return PyModule_Create(&module);
 }

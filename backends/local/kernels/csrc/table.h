@@ -5,28 +5,23 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels.h"
+#include "formats.h"
+#include "target.h"
 
-#define PRAGMA(text) _Pragma(#text)
-#define EXPANDED_PRAGMA(text) PRAGMA(text)
-#if defined(TARGET) && defined(__clang__)
-EXPANDED_PRAGMA(clang attribute push(__attribute__((target(TARGET))), apply_to = function))
-#elif defined(TARGET)
-EXPANDED_PRAGMA(GCC target(TARGET))
-#endif
-
+BEGIN_TARGET
 #include "vector.h"
 
 #include "tile.h"
 
+#include "activations.h"
+#include "results.h"
+
 #include "linear.h"
+#include "pages.h"
 #include "pointwise.h"
 
 #include "attention.h"
 #include "gdn.h"
-
-#if defined(TARGET) && defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 
 const kernel_table TABLE = {TABLE_NAME, linear, rms_norm, gate, attention, causal_conv, gdn};

@@ -3,13 +3,13 @@
  * Sums across lanes always follow the same tree, so every instruction set with a fused
  * multiply-add gives the same bits. The including file sets PART_LANES, the register width.
  */
-#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define PARTS (LANES / PART_LANES)
 #define EACH_PART UNROLL for (int i = 0; i < PARTS; i++)
 
 typedef float part __attribute__((vector_size(PART_LANES * 4)));
 typedef uint32_t part_bits __attribute__((vector_size(PART_LANES * 4)));
+typedef int32_t part_ints __attribute__((vector_size(PART_LANES * 4)));
 typedef float loose_part __attribute__((vector_size(PART_LANES * 4), aligned(4), may_alias));
 typedef uint32_t loose_bits __attribute__((vector_size(PART_LANES * 4), aligned(2), may_alias));
 typedef struct {
@@ -26,16 +26,34 @@ INLINE part part_max(part a, part b) { return _mm512_max_ps(a, b); }
 INLINE part part_fp16(const uint16_t *h) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)h));
 }
+INLINE void part_to_fp16(uint16_t *h, part x) {
+    _mm256_storeu_si256((__m256i *)h, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE part_bits part_int8(const int8_t *bytes) {
+    return (part_bits)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes));
+}
 #elif defined(ISA_AVX2)
 INLINE part part_fma(part a, part b, part c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE part part_max(part a, part b) { return _mm256_max_ps(a, b); }
 INLINE part part_fp16(const uint16_t *h) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)h));
 }
+INLINE void part_to_fp16(uint16_t *h, part x) {
+    _mm_storeu_si128((__m128i *)h, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE part_bits part_int8(const int8_t *bytes) {
+    return (part_bits)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+}
 #elif defined(ISA_NEON)
 INLINE part part_fma(part a, part b, part c) { return vfmaq_f32(c, a, b); }
 INLINE part part_max(part a, part b) { return vmaxq_f32(a, b); }
 INLINE part part_fp16(const uint16_t *h) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(h))); }
+INLINE void part_to_fp16(uint16_t *h, part x) { vst1_u16(h, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+INLINE part_bits part_int8(const int8_t *bytes) {
+    uint32_t four;
+    memcpy(&four, bytes, 4);
+    return (part_bits)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four))));
+}
 #else
 INLINE part part_fma(part a, part b, part c) {
 #ifdef __FP_FAST_FMAF
@@ -55,8 +73,20 @@ INLINE part part_fp16(const uint16_t *h) {
     value = part_select((part_bits)(exponent == 0x7c00), (part)(bits | 0x7f800000), value);
     return (part)((part_bits)value | (half & 0x8000) << 16);
 }
+INLINE void part_to_fp16(uint16_t *h, part x) {
+    const part_bits size = (part_bits)x & 0x7fffffff;
+    const part_bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const part_bits subnormal = (part_bits)((part)size + 0.5f) - 0x3f000000; /* the sum rounds it */
+    for (int j = 0; j < PART_LANES; j++)
+        h[j] = (x[j] != x[j] ? 0x7e00 : size[j] < 113u << 23 ? subnormal[j] : normal[j]) |
+               (((part_bits)x)[j] >> 16 & 0x8000);
+}
+INLINE part_bits part_int8(const int8_t *bytes) {
+    return (part_bits)(part_ints){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
 #endif
 
+INLINE part to_floats(part_bits ints) { return __builtin_convertvector((part_ints)ints, part); }
 INLINE part part_splat(float x) { return x - (part){0}; }
 
 #define LANEWISE(expression) \
@@ -75,7 +105,19 @@ INLINE vec mul_add(vec a, vec b, vec c) { LANEWISE(part_fma(a.p[i], b.p[i], c.p[
 INLINE vec load_fp16(const void *from) {
     LANEWISE(part_fp16((const uint16_t *)from + i * PART_LANES));
 }
+INLINE vec load_int8(const void *from) {
+    LANEWISE(to_floats(part_int8((const int8_t *)from + i * PART_LANES)));
+}
 INLINE void store(float *to, vec v) { EACH_PART((loose_part *)to)[i] = v.p[i]; }
+
+/* To the nearest, ties to even. What is too large becomes the largest, not infinity. */
+INLINE void store_fp16(uint16_t *to, vec v) {
+    const part most = part_splat(65504);
+    EACH_PART {
+        const part capped = part_select((part_bits)(v.p[i] > most), most, v.p[i]);
+        part_to_fp16(to + i * PART_LANES, part_select((part_bits)(capped < -most), -most, capped));
+    }
+}
 
 /* Widens 16 weights in the order of packed_lane. */
 INLINE vec load_bf16(const void *from) {

@@ -194,7 +194,7 @@ def rope(
     rope_kernel[(blocks(rows * shape.heads, lanes),)](
         q, k, v, layout.cos, layout.sin, layout.places, layout.table, queries, cache, rows,
         q.stride(0), k.stride(0), v.stride(0), cache.stride(0),
-        *shape, layout.cos.shape[1], lanes, columns,
+        *shape[:3], layout.cos.shape[1], lanes, columns,
         num_warps=8,
     )  # fmt: skip
 
@@ -207,7 +207,7 @@ def gains_by_splitting(rows: int, layout: Layout, shape: AttentionShape) -> bool
 def attend(
     queries: Tensor, cache: Tensor, layout: Layout, shape: AttentionShape, split: bool, out: Tensor
 ) -> None:
-    rows, (heads, kv_heads, size) = queries.shape[0], shape
+    rows, (heads, kv_heads, size) = queries.shape[0], shape[:3]
     columns = max(16, power_of_two(size))
     value_columns = min(columns, _MAX_VALUE_COLUMNS)
     windows, parts, totals = 1, out, None

@@ -62,6 +62,10 @@ class GpuDevice(Device):
 
     def state_shape(self, arch: Architecture) -> tuple[int, int, int, int]:
         kernels = self._loaded
+        if kernels.name == "triton" and arch.attention.kv == "q8_0":
+            raise InvalidRequest(
+                "the Triton kernels hold keys and values in 16 bits; kv='q8_0' needs device='cpu'"
+            )
         attention_layers, _, recurrent_layers, state_bytes = arch.state_shape
         page_bytes = kernels.page_elements(arch.attention) * kernels.page_dtype.itemsize
         return attention_layers, page_bytes, recurrent_layers, state_bytes
