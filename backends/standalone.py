@@ -40,7 +40,10 @@ class Standalone:
 
 def portable_name(model: str) -> str:
     """A name that does not depend on this process's working directory."""
-    return os.path.realpath(model) if os.path.isdir(model) else model  # noqa: PTH112
+    if os.path.isdir(model):  # noqa: PTH112
+        return os.path.realpath(model)
+    is_here = os.path.isfile(model) or os.path.isdir(model.rpartition(":")[0])  # noqa: PTH112, PTH113
+    return os.path.abspath(model) if is_here else model  # noqa: PTH100
 
 
 def different_files(model: str) -> str:

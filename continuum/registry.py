@@ -3,16 +3,38 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from continuum.calls import Request
 from continuum.errors import BackendError, InvalidRequest, describe
-from continuum.protocols import Backend
+from continuum.protocols import Backend, Context, Events, Facts, Probe
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
 
 ENTRY_POINT_GROUP = "continuum.backends"
+_OLLAMA = "ollama"
+
+
+class _OllamaNames(Backend):
+    """`ollama:NAME` on a backend of local models, so that it has the settings of `hf:` models."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def identify(self, model: str, facts: Facts, offline: bool) -> str:
+        return self._backend.identify(f"{_OLLAMA}:{model}", facts, offline)
+
+    def submit(self, request: Request, context: Context) -> Events:
+        return self._backend.submit(replace(request, model=f"{_OLLAMA}:{request.model}"), context)
+
+    def probe(self, model: str, prompt: Request | bytes, context: Context) -> Probe | None:
+        return self._backend.probe(f"{_OLLAMA}:{model}", prompt, context)
+
+    def foresee(self, model: str, context: Context) -> None:
+        self._backend.foresee(f"{_OLLAMA}:{model}", context)
 
 
 class BackendRegistry:
@@ -20,6 +42,7 @@ class BackendRegistry:
 
     def __init__(self) -> None:
         self._backends: dict[str, Backend] = {}
+        self._for_ollama: Backend | None = None
         self._lock = threading.Lock()
 
     def register(self, name: str, backend: Backend) -> None:
@@ -32,7 +55,10 @@ class BackendRegistry:
                 f"{backend!r} is not a backend; wrap a function in FunctionBackend, "
                 "or pass an instance of a subclass of continuum.Backend"
             )
-        self._backends[name] = backend
+        adapted = _OllamaNames(backend) if getattr(backend, "reads_ollama", False) is True else None
+        if name == "hf":
+            self._for_ollama = adapted
+        self._backends[name] = adapted if adapted and name == _OLLAMA else backend
 
     def resolve(self, model: str) -> tuple[Backend, str]:
         """Splits "backend:name" into the backend and the name."""
@@ -43,11 +69,15 @@ class BackendRegistry:
                 f"not {model!r}"
             )
         backend = self._backends.get(prefix)
+        if backend is None and prefix == _OLLAMA and prefix not in self._installed.names:
+            self.resolve(f"hf:{name}")
+            backend = self.find(model)
         return self._discover(prefix) if backend is None else backend, name
 
     def find(self, model: str) -> Backend | None:
         """The model's backend, if it is already here."""
-        return self._backends.get(model.partition(":")[0])
+        prefix = model.partition(":")[0]
+        return self._backends.get(prefix, self._for_ollama if prefix == _OLLAMA else None)
 
     @cached_property
     def _installed(self) -> EntryPoints:
@@ -61,10 +91,10 @@ class BackendRegistry:
             if name not in self._backends:
                 installed = self._installed
                 if name not in installed.names:
-                    known = ", ".join(sorted({*installed.names, *self._backends}))
+                    known = ", ".join(sorted({*installed.names, *self._backends, _OLLAMA} - {name}))
                     raise InvalidRequest(f"unknown backend {name!r}; there are: {known}")
                 try:
-                    self._backends[name] = installed[name].load()()
+                    self.register(name, installed[name].load()())
                 except ImportError as error:
                     raise BackendError(
                         f"backend {name!r} cannot load: {describe(error)}"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from os import PathLike
 from typing import TYPE_CHECKING
 
 from continuum.backends.local.device import choose_device
 from continuum.backends.local.engine.choices import submit_choices
 from continuum.backends.local.loading import ModelSource, find_source
+from continuum.backends.local.loading.chat_template import read_chat_template
 from continuum.backends.local.loading.precision import Precision
 from continuum.backends.local.state_kind import Maker, StateKind, transformers_numerics
 from continuum.calls import Reason, Request
@@ -15,7 +17,7 @@ from continuum.context import PAGE_TOKENS, StateSpec
 from continuum.context.gdn import resolve_gdn_settings
 from continuum.errors import InvalidRequest
 from continuum.extras import require
-from continuum.keys import pack_tokens, unpack_tokens
+from continuum.keys import digest, pack_tokens, unpack_tokens
 from continuum.policy import ReusePolicyKind
 from continuum.protocols import Backend, Context, Events, Facts, Probe
 from continuum.sizes import check_count
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class LocalBackend(Backend):
-    """Runs a hub name (`org/model`, or `org/model@revision`) or a folder in this process.
+    """Runs a hub name (`org/model`, or `org/model@revision`), a folder or a GGUF file.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N", and `kernels` "auto", "cpu" (C), "triton" or
     "reference" (torch). With `draft=None` no tokens are guessed ahead. `threads` defaults to
@@ -34,7 +36,12 @@ class LocalBackend(Backend):
 
     `quantize` ("q8_0" or "q4_0") rounds unquantised weights at load. `kv` ("f32", "f16" or "q8_0")
     is how keys and values are held: by default "f16" with quantised weights, and else "f32".
+
+    `chat_template`, Jinja text or its file, takes the place of each model's own.
     """
+
+    reads_ollama = True
+    """The registry sends `ollama:` models here too."""
 
     def __init__(
         self,
@@ -49,6 +56,7 @@ class LocalBackend(Backend):
         trust_remote_code: bool = False,
         quantize: str | None = None,
         kv: str | None = None,
+        chat_template: str | PathLike[str] | None = None,
     ) -> None:
         require("a local model", "local", "torch", "transformers", "safetensors")
         if draft not in ("auto", None):
@@ -66,6 +74,9 @@ class LocalBackend(Backend):
                 f"trust_remote_code must be True or False, not {trust_remote_code!r:.80}"
             )
         self._trusts_code, self._precision = trust_remote_code, Precision(quantize, kv)
+        self._template = None if chat_template is None else read_chat_template(chat_template)
+        # Before the fingerprint, which stays the end of an identity.
+        self._template_id = digest(self._template).hex() if self._template else ""
         # What was asked for by name never falls back, to `transformers` either.
         self._needs_kernels = kernels != "auto" or device not in ("auto", "cpu")
         self._loading = ForkSafe(lock_rank=-2)
@@ -79,9 +90,10 @@ class LocalBackend(Backend):
                 if self._sources.get(model) is source:
                     self._models.pop(model, None)
                     found = find_source(model, offline, trusts_code=self._trusts_code)
+                    found.chat_template = self._template
                     self._sources[model] = found.identify(facts).held_at(self._precision)
                 source = self._sources[model]
-        return source.fingerprint
+        return self._template_id + source.fingerprint
 
     def submit(self, request: Request, context: Context) -> Events:
         return submit_choices(self._submit_one, request, context)

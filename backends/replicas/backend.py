@@ -35,6 +35,8 @@ class ReplicaBackend(Backend):
     calls go on elsewhere. `actor_options` are Ray's; other `settings` are `LocalBackend`'s.
     """
 
+    reads_ollama = True
+
     def __init__(
         self,
         replicas: int = 2,

@@ -24,7 +24,8 @@ from continuum.cli.console import (
     progress,
     say,
 )
-from continuum.prices import Prices
+from continuum.cli.local import ChatTemplateOption, local_backends
+from continuum.prices import LOCAL_PREFIXES, Prices
 from continuum.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ def run(
     as_json: JsonFlag = False,
     prices: PriceOption = None,
     max_cost: MaxCostOption = None,
+    chat_template: ChatTemplateOption = None,
 ) -> None:
     """Run a log of requests and write the replies. One that fails does not stop the others."""
     from continuum.reporting.logs import Reading, read_requests
@@ -94,6 +96,7 @@ def run(
         session = stack.enter_context(
             Session.open(
                 store,
+                backends=local_backends(chat_template=chat_template),
                 namespace=namespace,
                 memory=memory,
                 disk=disk,
@@ -184,7 +187,7 @@ def analyze(
     from continuum.reporting.logs import Reading, read_log
 
     budgets, reading = [parse_size(size, "--memory") for size in memory or ()], Reading()
-    if budgets and not (model or "").startswith("hf:"):
+    if budgets and not (model or "").startswith(LOCAL_PREFIXES):
         raise InvalidRequest("--memory needs the size of a model's state; give --model hf:NAME")
     with progress() as bar:
         task = bar.add_task("Analysing", total=None)

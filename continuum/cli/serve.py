@@ -19,6 +19,7 @@ from continuum.cli.console import (
     err,
     say,
 )
+from continuum.cli.local import ChatTemplateOption, local_backends
 from continuum.errors import InvalidRequest
 from continuum.extras import require
 from continuum.policy import CacheMode
@@ -80,6 +81,7 @@ def serve(
     prices: PriceOption = None,
     max_cost: MaxCostOption = None,
     prompt_cache: PromptCacheOption = False,
+    chat_template: ChatTemplateOption = None,
 ) -> None:
     """Serve models, or a caching proxy, behind the providers' APIs."""
     require(
@@ -106,6 +108,7 @@ def serve(
         Session.open(
             store,
             id="server",
+            backends=local_backends(chat_template=chat_template),
             memory=memory,
             disk=disk,
             semantic=semantic,

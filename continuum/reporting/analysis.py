@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import tee
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from continuum.context.spec import pages_for
-from continuum.errors import InvalidRequest
+from continuum.errors import ContinuumError, InvalidRequest
 from continuum.extras import require
 from continuum.keys import digest, one_spelling
 from continuum.pipeline.call import make_call
-from continuum.prices import Prices
+from continuum.prices import LOCAL_PREFIXES, Prices
 from continuum.reporting.billing import Charge, Meter, rules_for
 from continuum.reporting.breakers import Breaker, Costs, Tokenise, find_breakers
 from continuum.reporting.estimates import MEDIA_TOKENS, Estimator, is_media
@@ -23,6 +23,9 @@ from continuum.reporting.logs import Logged
 from continuum.reporting.scratch import DiskDict
 from continuum.reporting.simulation import replay_prompts
 from continuum.reporting.spool import Spool
+
+if TYPE_CHECKING:
+    from continuum.reporting.exact import Tokeniser
 
 DEFAULT_BUDGETS = tuple(megabytes * 10**6 for megabytes in (64, 256, 1000, 2000, 8000))
 MAX_SCALE = 2.0
@@ -75,7 +78,7 @@ def analyze(
     on_request: Callable[[], object] = lambda: None,
     prices: Prices | None = None,
 ) -> Analysis:
-    """`model` stands in for each request's own. Counts are exact if it is "hf:..."."""
+    """`model` stands in for each request's own. Counts are exact if it is a local one."""
     result, spool, prices = Analysis(), Spool(), prices or Prices()
     tokenise: Tokenise = Estimator()
     page_bytes, num_media, num_others = 0, 0, 0
@@ -87,12 +90,8 @@ def analyze(
             num_media += is_media(part)
             num_others += not is_media(part)
         on_request()
-    if model and model.startswith("hf:"):
-        require("analyze with an hf: model", "local", "transformers", "torch")
-        from continuum.reporting.exact import Tokeniser
-
-        tokenise = exact = Tokeniser(model)
-        result.estimated, page_bytes = False, exact.page_bytes()
+    if model and (exact := _tokeniser(model, result.notes)):
+        tokenise, result.estimated, page_bytes = exact, False, exact.page_bytes()
     scales = _calibrate(spool, tokenise, result.notes) if result.estimated else {}
     make_meter = partial(Meter, prices, scales)
     costs, repeats = _count(spool, tokenise, make_meter(), result)
@@ -110,6 +109,25 @@ def analyze(
     result.notes += filter(None, (_price_note(name, prices) for name in result.by_model))
     prices.warn_of_unmatched()
     return result
+
+
+def _tokeniser(model: str, notes: list[str]) -> Tokeniser | None:
+    """A log of Ollama's may be analysed on a machine that has no Ollama."""
+    if not model.startswith(LOCAL_PREFIXES):
+        return None
+    try:
+        require("analyze with a local model", "local", "transformers", "torch")
+        from continuum.reporting.exact import Tokeniser
+
+        exact = Tokeniser(model)
+        if not model.startswith("hf:"):
+            exact(Logged([{"role": "user", "content": "Hello"}], {}))  # it may have no template
+    except ContinuumError as error:
+        if model.startswith("hf:"):
+            raise
+        notes.append(f"Tokens are estimated: {error}")
+        return None
+    return exact
 
 
 def _for_model(request: Logged, model: str | None) -> Logged:

@@ -53,7 +53,7 @@ class Prompts:
         context_tokens: int,
         vision: Vision | None = None,
     ) -> None:
-        self._path, self._vision = source.path, vision
+        self._path, self._vision, self._prefaced = source.name, vision, source.prefaced
         self._vocab_size, self._context_tokens = vocab_size, context_tokens
         self._recent: OrderedDict[bytes, Encoded] = OrderedDict()
         self._guard = ForkSafe()
@@ -71,7 +71,8 @@ class Prompts:
             self.tokenizer.no_padding()
             self.eos_ids = {full.eos_token_id} - {None}
             marker = vision.marker(self.tokenizer) if vision else None
-            self.template = ChatTemplate(full, str(self._path), marker)
+            full.chat_template = source.chat_template or full.chat_template
+            self.template = ChatTemplate(full, self._path, marker)
 
     def encode(self, request: Request) -> Encoded:
         encoded = (
@@ -97,7 +98,9 @@ class Prompts:
             text = (
                 str(request.prompt)
                 if is_raw
-                else self.template.render(request.messages, request.options, quiet=foreseen)
+                else self.template.render(
+                    self._prefaced(request.messages), request.options, quiet=foreseen
+                )
             )
             text = text.partition(UNKNOWN)[0] if foreseen else text
             if len(text) > 8 * self._context_tokens and len(text) > self._most_chars:
@@ -186,7 +189,8 @@ class Prompts:
                 return 0
             return common_prefix_len(encoded.text, other)
 
-        messages, roles = request.messages, [message["role"] for message in request.messages]
+        messages = list(self._prefaced(request.messages))
+        roles = [message["role"] for message in messages]
         question, answer = ({"role": role, "content": UNKNOWN} for role in ("user", "assistant"))
         num_system = next(
             (n for n, role in enumerate(roles) if role not in ("system", "developer")), 0

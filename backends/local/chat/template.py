@@ -32,7 +32,10 @@ class ChatTemplate:
     ) -> str:
         """The prompt for the assistant's next turn."""
         if not self._tokenizer.chat_template:
-            raise InvalidRequest(f"{self._model_name} has no chat template; use generate")
+            raise InvalidRequest(
+                f"{self._model_name} has no chat template in Jinja; use generate, or give one with "
+                "LocalBackend(chat_template=...) or --chat-template"
+            )
         variables = options.get("chat_template_kwargs", {})
         reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys()
         if not isinstance(variables, dict) or variables.keys() & {*reserved, "messages"}:

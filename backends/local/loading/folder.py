@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
+from continuum.backends.local.loading.progress import Reader, with_progress
 from continuum.backends.local.loading.source import ModelSource
 from continuum.errors import InvalidRequest, describe
 
@@ -29,6 +31,7 @@ _SETTINGS = (
 )
 _VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model")
 """Read only without tokenizer.json."""
+_GGUF_HINT = " (for GGUF files, add the quantisation, as in hf:org/repo:Q4_K_M)"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -45,7 +48,7 @@ def check_supported(folder: Path) -> None:
     if (folder / "adapter_config.json").exists():
         raise InvalidRequest(f"{folder} holds an adapter; merge it into its base model first")
     if not (folder / "config.json").exists():
-        raise InvalidRequest(f"{folder} is not a model: it has no config.json")
+        raise InvalidRequest(f"{folder} is not a model: it has no config.json{_GGUF_HINT}")
     config = read_json(folder / "config.json")
     text = config.get("text_config")
     for level in (config, text if isinstance(text, dict) else {}):
@@ -180,7 +183,9 @@ class Folder(ModelSource):
         folder, weights = self.path, weight_files(self.path)
         for name in weights:
             if not (folder / name).is_file():
-                raise InvalidRequest(f"{folder} lacks {name}; only safetensors weights are read")
+                raise InvalidRequest(
+                    f"{folder} lacks {name}; only safetensors weights are read{_GGUF_HINT}"
+                )
         vocabularies = () if (folder / "tokenizer.json").exists() else _VOCABULARIES
         return [
             *(folder / name for name in (*_SETTINGS, *vocabularies, *weights)),
@@ -216,11 +221,16 @@ class Folder(ModelSource):
             raise InvalidRequest(f"{failure}: {describe(error)}") from error
 
     def weights(self) -> Mapping[str, Callable[[int | None], Any]]:
-        readers: dict[str, Callable[[int | None], Any]] = {}
+        readers: dict[str, tuple[Reader, int]] = {}
         for path in (self.path / name for name in weight_files(self.path)):
             with _open(path) as file:
-                readers |= {name: partial(_read_tensor, path, name) for name in file.keys()}  # noqa: SIM118
-        return readers
+                for name in file.keys():  # noqa: SIM118
+                    part = file.get_slice(name)
+                    size_bytes = math.prod(part.get_shape()) * (
+                        4 if part.get_dtype() == "F32" else 2
+                    )
+                    readers[name] = partial(_read_tensor, path, name), size_bytes
+        return with_progress(readers)
 
     def eos_ids(self, *configs: Any) -> frozenset[int]:
         path = self.path / "generation_config.json"

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from continuum.backends.local.loading.hashing import Signature, content_digest, signature
 from continuum.backends.local.loading.precision import Precision
+from continuum.calls import Message
 from continuum.errors import BackendError, InvalidRequest
 from continuum.keys import digest
 from continuum.protocols import Facts
@@ -24,10 +23,12 @@ class ModelSource(ABC):
 
     runs_own_code = False
     precision = Precision()
+    chat_template: str | None = None
+    """The user's, in place of the tokenizer's own."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.fingerprint = path, ""
-        self._signatures: dict[str, tuple[int, ...] | None] = {}
+        self._signatures: dict[str, Signature | None] = {}
 
     @classmethod
     @abstractmethod
@@ -48,6 +49,19 @@ class ModelSource(ABC):
     @abstractmethod
     def weights(self) -> Mapping[str, Callable[[int | None], Any]]:
         """By name, what reads a tensor; given an index, only that one of a stack."""
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return str(self.path)
+
+    def role(self, file: Path) -> str:
+        """What the fingerprint has of a file beside its content."""
+        return file.name
+
+    def prefaced(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """With any that the model puts before the caller's."""
+        return messages
 
     @property
     def is_quantised(self) -> bool:
@@ -71,9 +85,9 @@ class ModelSource(ABC):
 
     def identify(self, facts: Facts) -> Self:
         """Sets the fingerprint, by the files as they are now."""
-        self._signatures = {str(path): _signature(str(path)) for path in self.files()}
+        self._signatures = {str(path): signature(str(path)) for path in self.files()}
         present = [(Path(path), known) for path, known in self._signatures.items() if known]
-        contents = (f"{p.name} {_content_digest(p, signature, facts)}" for p, signature in present)
+        contents = (f"{self.role(p)} {content_digest(p, state, facts)}" for p, state in present)
         self.fingerprint = digest(*contents).hex()
         self.check_unchanged()
         return self
@@ -92,34 +106,8 @@ class ModelSource(ABC):
         return self.precision.kv or self.precision.default_kv(self.is_quantised)
 
     def has_changed(self) -> bool:
-        return any(_signature(path) != known for path, known in self._signatures.items())
+        return any(signature(path) != known for path, known in self._signatures.items())
 
     def check_unchanged(self) -> None:
         if self.has_changed():
             raise BackendError(f"the files in {self.path} changed while they were being read")
-
-
-def _signature(path: str) -> tuple[int, ...] | None:
-    """An edit may keep the size and put the old mtime back, but it cannot set the ctime."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (on every call, so it skips pathlib)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _content_digest(path: Path, signature: tuple[int, ...], facts: Facts) -> str:
-    key = f"sha256 of {str(path)!a} {signature}"
-    if known := facts.recall(key):
-        return known
-    # A second edit within one tick of the file system's clock would leave the ctime as it is.
-    changed_ns = signature[-1]
-    tick_seconds = 0.02 if changed_ns % 10**9 else 2.0
-    time.sleep(min(tick_seconds, max(0.0, changed_ns / 1e9 + tick_seconds - time.time())))
-    try:
-        with path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InvalidRequest(f"{path} cannot be read: {error}") from error
-    facts.remember(key, content)
-    return content

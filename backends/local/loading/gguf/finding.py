@@ -23,7 +23,7 @@ def find_files(name: str, offline: bool) -> list[Path]:
     if os.path.isfile(path):  # noqa: PTH113
         return _parts_beside(path.absolute())
     if os.path.isdir(path):  # noqa: PTH112
-        is_gguf = not (path / "config.json").exists() and any(path.glob("*.gguf"))
+        is_gguf = any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))
         return _in_folder(path, "") if is_gguf else []
     if os.path.isdir(folder):  # noqa: PTH112
         return _in_folder(Path(folder), tag)
@@ -42,21 +42,25 @@ def _part_names(name: str) -> list[str]:
     return [_SPLIT.sub(rf"-{n + 1:05}-of-\2", name) for n in range(int(match[2]))]
 
 
+def check_magic(path: Path) -> Path:
+    """So that a wrong file is refused before all of it is hashed."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise InvalidRequest(f"{path} cannot be read: {error}") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise InvalidRequest(f"{path} is a pointer of Git LFS; `git lfs pull` fetches the file")
+    if not start.startswith(b"GGUF"):
+        raise InvalidRequest(f"{path} is not a GGUF file, nor a folder with a config.json")
+    return path
+
+
 def _parts_beside(path: Path) -> list[Path]:
     parts = [path.with_name(name) for name in _part_names(path.name)]
-    for part in parts:
-        try:
-            with part.open("rb") as file:
-                magic = file.read(4)
-        except FileNotFoundError:
-            raise InvalidRequest(
-                f"{path} is a part of a model, and {part.name} is missing"
-            ) from None
-        except OSError as error:
-            raise InvalidRequest(f"{part} cannot be read: {error}") from error
-        if magic != b"GGUF":  # known before all of it is hashed
-            raise InvalidRequest(f"{part} is not a GGUF file: it does not begin with 'GGUF'")
-    return parts
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise InvalidRequest(f"{path} is a part of a model, and {missing.name} is missing")
+    return [check_magic(part) for part in parts]
 
 
 def _models(names: Iterable[str]) -> list[str]:
@@ -107,8 +111,9 @@ def _on_hub(repo: str, revision: str | None, tag: str, *, offline: bool) -> list
             return _parts_beside(cached)
         if offline:
             raise InvalidRequest(f"'{repo}:{tag}' has not been downloaded")
-        chosen = _choose(hub.list_repo_files(repo, revision=revision), tag, repo)
-        paths = [hub.hf_hub_download(repo, name, revision=revision) for name in _part_names(chosen)]
+        api = hub.HfApi()
+        chosen = _choose(api.list_repo_files(repo, revision=revision), tag, repo)
+        paths = [api.hf_hub_download(repo, name, revision=revision) for name in _part_names(chosen)]
     except InvalidRequest:
         raise
     except Exception as error:  # the hub's errors have no common base

@@ -52,6 +52,10 @@ class TensorInfo(NamedTuple):
     type: GGMLQuantizationType
 
     @property
+    def is_quantised(self) -> bool:
+        return GGML_QUANT_SIZES[self.type][0] > 1
+
+    @property
     def row_bytes(self) -> int:
         block_size, block_bytes = GGML_QUANT_SIZES[self.type]
         return self.shape[-1] // block_size * block_bytes
@@ -108,20 +112,23 @@ class Header:
 
 
 def read_header(paths: Sequence[Path]) -> Header:
-    """Of a model in one file or several. The first has the metadata."""
-    first, *others = (_read_file(path) for path in paths)
-    tensors = dict(first.tensors)
-    for number, (path, part) in enumerate(zip(paths, [first, *others], strict=True)):
-        place = part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1
-        if place != (number, len(paths)):
+    """Of a model in one file or several. The first part has the metadata."""
+    parts: dict[int, Header] = {}
+    tensors: dict[str, TensorInfo] = {}
+    for path in paths:
+        part = _read_file(path)
+        number, count = part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1
+        if count != len(paths) or number not in range(len(paths)) or number in parts:
             raise InvalidRequest(
-                f"{path} is not part {number + 1} of {len(paths)} by its header; the parts of a "
-                "split model must keep their names, such as model-00001-of-00003.gguf"
+                f"{path} has split.no {number!r:.20} and split.count {count!r:.20}, but "
+                f"{len(paths)} parts were found; they must keep their names, such as "
+                "model-00001-of-00003.gguf"
             )
-        if number and (twice := tensors.keys() & part.tensors.keys()):
-            raise InvalidRequest(f"{path} repeats the tensor {min(twice)!r:.80} of an earlier part")
+        if twice := tensors.keys() & part.tensors.keys():
+            raise InvalidRequest(f"{path} repeats the tensor {min(twice)!r:.80} of another part")
+        parts[number] = part
         tensors |= part.tensors
-    return Header(first.metadata, tensors)
+    return Header(parts[0].metadata, tensors)
 
 
 def _read_file(path: Path) -> Header:

@@ -69,6 +69,9 @@ class Layout(NamedTuple):
             raise Malformed("has weights in a Hadamard basis, which is not supported")
         parts = Parts.of(header)
         settings = _common_settings(header, parts) | self.settings(header)
+        blocks = header.size("{arch}.block_count")
+        if beyond := next((name for name in parts if name.startswith(f"blk.{blocks}.")), None):
+            raise Malformed(f"has the tensor {beyond!r:.80}, but a block_count of {blocks}")
         try:
             config = transformers.AutoConfig.for_model(self.model_type, **settings)
         except Exception as error:  # its validators raise errors of several kinds

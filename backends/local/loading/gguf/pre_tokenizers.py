@@ -60,3 +60,10 @@ _RULES = {
     ),
 }
 PRE_TOKENIZERS = {name: rules for names, rules in _RULES.items() for name in names.split()}
+OF_ARCHITECTURE = {
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe", "qwen3next"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("gpt-oss", "gptoss"), "gpt-4o"),
+    "mistral3": "tekken",
+}
+"""For files that name none, as older ones and some of Ollama's do."""

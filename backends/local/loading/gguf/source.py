@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from continuum.backends.local.loading.gguf.finding import find_files
+from continuum.backends.local.loading.progress import with_progress
 from continuum.backends.local.loading.source import ModelSource
 from continuum.errors import InvalidRequest, advise
+from continuum.protocols import Facts
 
 if TYPE_CHECKING:
     from continuum.backends.local.loading.gguf.header import Header
@@ -21,6 +23,7 @@ class Gguf(ModelSource):
     def __init__(self, paths: list[Path]) -> None:
         super().__init__(paths[0])
         self._paths, self._has_noted = paths, False
+        self._facts: Facts | None = None
 
     @classmethod
     def find(cls, name: str, offline: bool, needs_weights: bool, trusts_code: bool) -> Self | None:
@@ -29,6 +32,9 @@ class Gguf(ModelSource):
 
     def files(self) -> list[Path]:
         return self._paths
+
+    def role(self, file: Path) -> str:
+        return "gguf"  # a file that is renamed is the same model
 
     def config(self) -> Any:
         return self._converted[0]
@@ -46,13 +52,26 @@ class Gguf(ModelSource):
             return eos_ids(self._header)
 
     def weights(self) -> Mapping[str, Callable[[int | None], Any]]:
-        return {name: partial(self._read, part) for name, part in self._converted[1].items()}
+        parts = self._converted[1].items()
+        return with_progress({name: (partial(self._read, p), p.size_bytes) for name, p in parts})
+
+    def identify(self, facts: Facts) -> Self:
+        self._facts = facts
+        return super().identify(facts)
 
     @property
     def is_quantised(self) -> bool:
-        from continuum.backends.local.loading.gguf.tensors import FLOAT_TYPES
+        return self._has_blocks
 
-        return any(info.type not in FLOAT_TYPES for info in self._header.tensors.values())
+    @cached_property
+    def _has_blocks(self) -> bool:
+        """Remembered, since with `kv` or `quantize` even a stored reply's key depends on it."""
+        key = f"quantised {self.fingerprint}"
+        if not (known := self._facts and self._facts.recall(key)):
+            known = str(any(info.is_quantised for info in self._header.tensors.values()))
+            if self._facts:
+                self._facts.remember(key, known)
+        return known == "True"
 
     def _read(self, part: Part, index: int | None) -> Any:
         assert index is None  # stacks are given one by one
@@ -68,7 +87,7 @@ class Gguf(ModelSource):
         used = {part.info.type for part in self._converted[1].values()}
         if others := used - {*TUNED_TYPES, *FLOAT_TYPES}:
             advise(
-                f"{self.path} has weights in {', '.join(sorted(each.name for each in others))}; "
+                f"{self.name} has weights in {', '.join(sorted(each.name for each in others))}; "
                 f"they are converted to {CONVERTED_TYPE.name} at load, and take its memory. "
                 "A Q4_K_M file of the same model would be held as it is"
             )
@@ -86,10 +105,10 @@ class Gguf(ModelSource):
 
         with self._naming_faults():
             if (kind := header.get("general.type", str, "model")) != "model":
-                raise InvalidRequest(f"{self.path} is of the type {kind!r:.40}, and no model")
+                raise InvalidRequest(f"{self.name} is of the type {kind!r:.40}, and no model")
             if (layout := LAYOUTS.get(header.architecture)) is None:
                 raise InvalidRequest(
-                    f"{self.path} has the architecture {header.architecture!r:.40}; "
+                    f"{self.name} has the architecture {header.architecture!r:.40}; "
                     f"those supported in GGUF are {', '.join(sorted(LAYOUTS))}"
                 )
             return layout.convert(header)
@@ -101,4 +120,4 @@ class Gguf(ModelSource):
         try:
             yield
         except Malformed as error:
-            raise InvalidRequest(f"{self.path} {error}") from error.__cause__
+            raise InvalidRequest(f"{self.name} {error}") from error.__cause__

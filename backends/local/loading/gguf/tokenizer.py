@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from typing import Any
 
 from gguf import TokenType
@@ -12,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 from continuum.backends.local.loading.gguf.header import Header, Malformed
-from continuum.backends.local.loading.gguf.pre_tokenizers import PRE_TOKENIZERS
+from continuum.backends.local.loading.gguf.pre_tokenizers import OF_ARCHITECTURE, PRE_TOKENIZERS
 from continuum.errors import describe
 
 _SPACE = "\u2581"
@@ -24,14 +26,19 @@ _TURN_ENDS = {
 """A file has one EOS where generation_config.json had several, so the rest are known by name."""
 
 
-def eos_ids(header: Header) -> frozenset[int]:
+def marker_ids(header: Header, wanted: Collection[str]) -> dict[str, int]:
+    """Of those that are added tokens in this vocabulary."""
     tokens = header.items("tokenizer.ggml.tokens", str, [])
     kinds = header.items("tokenizer.ggml.token_type", int, [])
-    found = {
+    return {
         token: n
         for n, (token, kind) in enumerate(zip(tokens, kinds, strict=False))
-        if token in _TURN_ENDS and kind in _MARKERS
+        if token in wanted and kind in _MARKERS
     }
+
+
+def eos_ids(header: Header) -> frozenset[int]:
+    found = marker_ids(header, _TURN_ENDS)
     if "<|return|>" in found:  # in gpt-oss, <|end|> ends a message but not the turn
         found.pop("<|end|>", None)
     named = (_token_id(header, name) for name in ("eos", "eot", "eom"))
@@ -49,8 +56,8 @@ def read_tokenizer(header: Header) -> Any:
     kinds = header.items("tokenizer.ggml.token_type", int, [TokenType.NORMAL.value] * len(tokens))
     if len(kinds) != len(tokens):
         raise Malformed(f"has {len(tokens)} tokens, but the types of {len(kinds)}")
-    if model != "gpt2":  # the converter spells out the spaces of added tokens
-        tokens = [token.replace(" ", _SPACE) for token in tokens]
+    if model != "gpt2":  # the converter spells out Gemma's runs of spaces
+        tokens = [token if token.strip(" ") else _SPACE * len(token) for token in tokens]
     try:
         core, adds_bos = _MODELS[model](header, tokens, kinds)
     except Malformed:
@@ -100,10 +107,18 @@ def _merges(header: Header) -> list[tuple[str, str]]:
     return [(left, right) for left, _, right in pairs]
 
 
-def _add_markers(core: Tokenizer, tokens: list[str], kinds: list[int], **options: bool) -> None:
+def _add_markers(
+    core: Tokenizer, tokens: list[str], kinds: list[int], *, is_phi3: bool = False
+) -> None:
+    """Phi-3's own markers take the white space after them, which its file does not say."""
     core.add_tokens(
         [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False, **options)
+            AddedToken(
+                token,
+                special=kind != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for token, kind in zip(tokens, kinds, strict=True)
             if kind in _MARKERS
         ]
@@ -112,6 +127,9 @@ def _add_markers(core: Tokenizer, tokens: list[str], kinds: list[int], **options
 
 def _byte_level(header: Header, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:
     name = header.get("tokenizer.ggml.pre", str, "default")
+    if name == "default":
+        is_llama3 = tokens[128009:128010] == ["<|eot_id|>"]
+        name = "llama-bpe" if is_llama3 else OF_ARCHITECTURE.get(header.architecture, name)
     if (rules := PRE_TOKENIZERS.get(name)) is None:
         raise Malformed(
             f"has the pre-tokenizer {name!r:.40}, whose rules are not known, so its token ids "
@@ -128,31 +146,40 @@ def _byte_level(header: Header, tokens: list[str], kinds: list[int]) -> tuple[To
     return core, rules.adds_bos
 
 
+def _merges_by_score(header: Header, tokens: list[str], kinds: list[int]) -> list[tuple[str, str]]:
+    scores = header.items("tokenizer.ggml.scores", float, [0.0] * len(tokens))
+    listed = list(zip(tokens, scores, kinds, strict=True))
+    pieces = {token: score for token, score, kind in listed if kind == TokenType.NORMAL}
+    ids = _vocabulary(tokens)
+    if len(set(pieces.values())) == 1:  # converted from tokenizer.json, which has no scores
+        pieces = {token: -ids[token] for token in pieces}
+    # Gemma's runs of spaces are added tokens, which SentencePiece finds before any other.
+    runs = (token for token, _, kind in listed if kind in _MARKERS and not token.strip(_SPACE))
+    pieces |= dict.fromkeys(runs, math.inf)
+    merges: list[tuple[str, str]] = generate_merges({token: ids[token] for token in pieces}, pieces)
+    return merges
+
+
 def _sentencepiece(header: Header, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:
-    """Gemma 4 lists its merges. The others' follow from the scores."""
-    vocabulary = _vocabulary(tokens)
-    if not (merges := _merges(header)):
-        scores = header.items("tokenizer.ggml.scores", float, [0.0] * len(tokens))
-        pieces = {
-            token: score
-            for token, score, kind in zip(tokens, scores, kinds, strict=True)
-            if kind == TokenType.NORMAL or not token.strip(_SPACE)
-        }
-        if len(set(pieces.values())) == 1:  # converted from tokenizer.json, which has no scores
-            pieces = {token: -vocabulary[token] for token in pieces}
-        merges = generate_merges({token: vocabulary[token] for token in pieces}, pieces)
+    merges = _merges(header) or _merges_by_score(header, tokens, kinds)
     unknown = tokens[kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in kinds else None
-    core = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    core = Tokenizer(
+        BPE(_vocabulary(tokens), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    core.normalizer = spaces = normalizers.Replace(" ", _SPACE)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     is_phi3 = header.architecture == "phi3"
-    if not header.get("tokenizer.ggml.add_space_prefix", bool, "gemma" not in header.architecture):
-        core.normalizer = normalizers.Replace(" ", _SPACE)
-    else:
-        scheme = "always" if is_phi3 else "first"
-        core.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    if header.get("tokenizer.ggml.add_space_prefix", bool, "gemma" not in header.architecture):
         steps.append(decoders.Strip(" ", left=1))
+        if is_phi3:  # after each marker too
+            core.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), spaces])
+        else:
+            # In two steps, since one would add no space to a text that begins with one.
+            prefix = pre_tokenizers.Metaspace(" ", "first", split=False)
+            spelt = pre_tokenizers.Metaspace(_SPACE, "never", split=False)
+            core.pre_tokenizer = pre_tokenizers.Sequence([prefix, spelt])
     core.decoder = decoders.Sequence(steps)
-    _add_markers(core, tokens, kinds)
+    _add_markers(core, tokens, kinds, is_phi3=is_phi3)
     return core, True
 
 

@@ -9,6 +9,6 @@ LAYOUTS: dict[str, Layout] = {
     "qwen3": llama.QWEN3,
     "qwen35": qwen3_5.DENSE,
     "qwen35moe": qwen3_5.EXPERTS,
-    "qwen3next": qwen3_5.NEXT,
+    "qwen3next": qwen3_5.EXPERTS,
 }
 """By `general.architecture`."""

@@ -7,7 +7,6 @@ block. Qwen3-Next's projections come apart as Qwen3.5 has them, so it is read as
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,6 +71,8 @@ def _settings(header: Header) -> dict[str, Any]:
         "rope_parameters": rope_parameters(header) | {"partial_rotary_factor": rotated / head_size},
     }
     if count := header.size("{arch}.expert_count", 0, most=2**12):
+        if not header.get("{arch}.norm_top_k_prob", bool, True):
+            raise Malformed("does not scale its experts' weights to one, which is not supported")
         settings |= {
             "num_experts": count,
             "num_experts_per_tok": header.size("{arch}.expert_used_count", most=count),
@@ -83,16 +84,17 @@ def _settings(header: Header) -> dict[str, Any]:
     return settings
 
 
-def _rearrange(header: Header, config: Any, parts: Parts, *, are_heads_tiled: bool) -> None:
+def _rearrange(header: Header, config: Any, parts: Parts) -> None:
     head = config.num_hidden_layers
     # Ollama keeps the head under its first names, and does not run it.
     for name in [name for name in parts if name.startswith("mtp.")]:
         del parts[name]
     for layer, kind in enumerate([*config.layer_types, "head"]):
         if kind == "linear_attention":
+            is_next = f"blk.{layer}.ssm_ba.weight" in parts  # Ollama may call it qwen35moe
             _separate_projections(config, parts, layer)
             _unfold_delta_net(config, parts, f"blk.{layer}")
-            if header.get("{arch}.ssm.v_head_reordered", bool, are_heads_tiled):
+            if header.get("{arch}.ssm.v_head_reordered", bool, not is_next):
                 _group_value_heads(config, parts, f"blk.{layer}")
         else:
             keys = config.num_key_value_heads * config.head_dim
@@ -125,7 +127,7 @@ def _separate_projections(config: Any, parts: Parts, layer: int) -> None:
     # In Qwen3-Next, these hold a piece of each part for one key head, then for the next.
     interleaved = {
         "ssm_in": ("attn_qkv_gate", [keys, keys, values, values]),
-        "ssm_ba": ("ssm_beta_alpha_cat", [heads, heads]),
+        "ssm_ba": ("ssm_beta_alpha", [heads, heads]),
     }
     for stored, (joined, sizes) in interleaved.items():
         if whole := parts.pop(f"blk.{layer}.{stored}.weight", None):
@@ -133,7 +135,7 @@ def _separate_projections(config: Any, parts: Parts, layer: int) -> None:
             pieces = np.split(rows, np.cumsum(sizes[:-1]) // key_heads, axis=1)
             parts[f"blk.{layer}.{joined}.weight"] = whole.pick(np.concatenate(pieces, axis=None))
     parts.split(layer, "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values})
-    parts.split(layer, "ssm_beta_alpha_cat", {"ssm_beta": heads, "ssm_alpha": heads})
+    parts.split(layer, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
     parts[f"blk.{layer}.attn_qkv.weight"].check_rows(2 * keys + values)
 
 
@@ -172,6 +174,5 @@ def _group_value_heads(config: Any, parts: Parts, block: str) -> None:
     parts[f"{block}.ssm_out.weight"] = replace(out, input_order=np.argsort(values))
 
 
-DENSE = Layout("qwen3_5_text", _NAMES, _settings, partial(_rearrange, are_heads_tiled=True))
+DENSE = Layout("qwen3_5_text", _NAMES, _settings, _rearrange)
 EXPERTS = DENSE._replace(model_type="qwen3_5_moe_text")
-NEXT = EXPERTS._replace(rearrange=partial(_rearrange, are_heads_tiled=False))
