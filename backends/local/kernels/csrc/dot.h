@@ -7,7 +7,6 @@ enum {
     TILE_PARTS = PART_LANES == 8 ? 2 : 4,
     TILE_COLUMNS = TILE_PARTS * PART_LANES,
     DOT_ROWS = 4,
-    CODES_AHEAD_BYTES = 1024,
 };
 
 #define EACH_DOT_ROW UNROLL for (int r = 0; r < num_rows; r++)
@@ -25,6 +24,19 @@ typedef struct {
     idx panel_bytes;
 } packed_stretch;
 
+/* Memory is half as fast again when four streams are asked for a line each in turn, whatever the
+ * order in which they are used. So the weights to come are fetched that way, a little at a time. */
+typedef struct {
+    uintptr_t next, goal;
+    idx panel_bytes, pace_bytes;
+} prefetcher;
+
+INLINE void fetch_more(prefetcher *ahead) {
+    for (ahead->goal += ahead->pace_bytes; ahead->next < ahead->goal; ahead->next += LINE_BYTES)
+        UNROLL for (int p = 0; p < GROUP_PANELS; p++)
+            __builtin_prefetch((const void *)(ahead->next + p * ahead->panel_bytes));
+}
+
 INLINE const char *run_start(const format f, packed_stretch w, idx run, int p) {
     return w.first + p / PARTS * w.panel_bytes + run * run_bytes(f);
 }
@@ -37,8 +49,6 @@ INLINE part_bits packed_codes(const dtype type, packed_stretch w, idx run, idx b
     static const uint8_t mxfp4[] = {MXFP4_CODES};
     const format f = format_of(type);
     const char *lines = run_start(f, w, run, p) + codes_at(f, block);
-    if (p % PARTS == 0 && quad < f.bits + (f.run == BLOCK && f.bits < 8))
-        __builtin_prefetch((const void *)((uintptr_t)lines + quad * LINE_BYTES + CODES_AHEAD_BYTES));
 #define LINE(n) part_of_line(lines, n, p)
     if (type == Q8_0) return LINE(quad) ^ code_offset(type) * 0x01010101u;
     if (type == MXFP4) return look_up(mxfp4, LOW_BITS(LINE, quad));
@@ -87,7 +97,8 @@ INLINE void unpack_stretch(const dtype type, packed_stretch w, idx num_runs, unp
 /* Adds a stretch's runs to sums[row][GROUP_COLUMNS]. It reads `ready`, or if that is NULL, `w`.
  * There is either one run or one block in each, so `run + block` numbers the stretch's blocks. */
 INLINE void dot_tile(const dtype type, const int num_rows, const bool is_unpacked, packed_stretch w,
-                     const unpacked_stretch *ready, const stretch *x, idx num_runs, float *sums) {
+                     const unpacked_stretch *ready, const stretch *x, idx num_runs, float *sums,
+                     prefetcher *ahead) {
     const format f = format_of(type);
     const int chain_quads = chain_inputs(type) / 4;
 #define SUM(r, p) ((part *)(sums + (r) * GROUP_COLUMNS))[p]
@@ -99,6 +110,7 @@ INLINE void dot_tile(const dtype type, const int num_rows, const bool is_unpacke
                 const idx at = (run + block) * QUADS + quad;
                 const idx chain = (run + block) * (QUADS / chain_quads) + quad / chain_quads;
                 part_bits codes[TILE_PARTS];
+                if (!is_unpacked && quad == 0) fetch_more(ahead);
                 EACH_TILE_PART codes[p] = is_unpacked ? ready->codes[at][p] : packed_codes(type, w, run, block, quad, p);
                 EACH_DOT_ROW {
                     if (quad % chain_quads == 0)

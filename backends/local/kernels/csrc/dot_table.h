@@ -14,6 +14,10 @@ BEGIN_TARGET
 #include "dot.h"
 #include "results.h"
 
+#ifdef DOT_MADDUBS
+#include "wide_dot.h"
+#endif
+
 #include "quantised_linear.h"
 END_TARGET
 

@@ -30,7 +30,7 @@ INLINE void linear_tile(const int num_rows, const linear_args *a, idx first_row,
                             step_bytes, min_idx(turn, depth - k), type, WEIGHTS_AHEAD_BYTES);
             EACH_ROW EACH_PANEL store(results[r] + (panel + p) * LANES, sums[r][p]);
         }
-    write_group(a, first_row, num_rows, group * GROUP_COLUMNS, results[0]);
+    write_group(a, first_row, num_rows, group * GROUP_COLUMNS, LANES, results[0]);
 }
 
 INLINE void linear_task(const linear_plan *plan, idx index, const dtype type) {

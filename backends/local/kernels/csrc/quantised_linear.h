@@ -11,19 +11,36 @@ enum {
 
 typedef struct {
     const linear_args *args;
-    stretch *x; /* [stretch][padded_rows] */
-    idx padded_rows, block_rows, groups_per_task, tasks_per_block;
+    void *x; /* [stretch][padded_rows] */
+    idx padded_rows, block_rows, tasks_per_block;
 } dot_plan;
+
+INLINE idx stretch_bytes(const dtype type, idx num_rows) {
+#ifdef DOT_MADDUBS
+    if (type == Q8_0 && num_rows > MOST_PACKED_ROWS) return sizeof(wide_stretch);
+#endif
+    return sizeof(stretch);
+}
+
+INLINE void *input_at(const dtype type, const dot_plan *plan, idx r, idx k) {
+    return (char *)plan->x + (k / LONG_RUN * plan->padded_rows + r) * stretch_bytes(type, plan->padded_rows);
+}
 
 INLINE void round_rows(const dtype type, const dot_plan *plan, idx first_row) {
     const rows *x = &plan->args->x;
     for (idx r = first_row; r < min_idx(first_row + DOT_ROWS, plan->padded_rows); r++)
         for (idx k = 0; k < x->cols; k += LONG_RUN) {
-            stretch *to = plan->x + k / LONG_RUN * plan->padded_rows + r;
+            stretch *to = input_at(type, plan, r, k);
             const idx count = min_idx(LONG_RUN, x->cols - k);
             round_stretch(format_of(type), row(x, min_idx(r, x->rows - 1)) + k, count, to);
             for (idx n = 0; code_offset(type) && n < count / chain_inputs(type); n++)
                 to->starts[n] = chain_start(type, to->values + n * chain_inputs(type));
+#ifdef DOT_MADDUBS
+            if (stretch_bytes(type, plan->padded_rows) != sizeof(stretch)) {
+                const stretch narrow = *to;
+                widen_stretch(&narrow, count / BLOCK, input_at(type, plan, r, k));
+            }
+#endif
         }
 }
 
@@ -32,42 +49,65 @@ static void round_task(const void *context, idx index, int worker) {
     WITH_TYPE(plan->args->weight.type, round_rows, plan, index * DOT_ROWS);
 }
 
-INLINE packed_stretch weights_at(const dtype type, const matrix *m, idx column, idx k) {
-    const idx size = panel_bytes(type, m->inputs);
-    return (packed_stretch){m->data + column / LANES * size + panel_bytes(type, k), size};
+/* A task's panels are cut into GROUP_PANELS series that lie end to end in memory. A group is the
+ * next panel of each, `panel_bytes` apart. */
+INLINE packed_stretch tile_at(const dtype type, packed_stretch group, idx column, idx k) {
+    group.first += column / LANES * group.panel_bytes + panel_bytes(type, k);
+    return group;
 }
 
-INLINE void multiply_few(const dtype type, const dot_plan *plan, idx first_column, float *sums) {
-    const linear_args *a = plan->args;
-    for (idx k = 0; k < a->x.cols; k += LONG_RUN)
+INLINE prefetcher start_fetching(packed_stretch group, idx lead_bytes, idx pace_bytes) {
+    const uintptr_t next = (uintptr_t)group.first + lead_bytes;
+    return (prefetcher){next, next, group.panel_bytes, pace_bytes};
+}
+
+INLINE void multiply_few(const dtype type, const dot_plan *plan, packed_stretch group, float *sums) {
+    const rows *x = &plan->args->x;
+    const idx size = panel_bytes(type, LONG_RUN), passes = GROUP_TILES * ceil_div(x->rows, DOT_ROWS);
+    prefetcher ahead = start_fetching(group, size / 2, ceil_div(size, LONG_RUN / BLOCK * passes));
+    for (idx k = 0; k < x->cols; k += LONG_RUN)
         for (idx c = 0; c < GROUP_COLUMNS; c += TILE_COLUMNS)
-            for (idx r = 0; r < a->x.rows; r += DOT_ROWS) {
-                const packed_stretch w = weights_at(type, &a->weight, first_column + c, k);
-                const stretch *x = plan->x + k / LONG_RUN * plan->padded_rows + r;
-                const idx num_runs = min_idx(LONG_RUN, a->x.cols - k) / format_of(type).run;
+            for (idx r = 0; r < x->rows; r += DOT_ROWS) {
+                const packed_stretch w = tile_at(type, group, c, k);
+                const stretch *in = input_at(type, plan, r, k);
+                const idx num_runs = min_idx(LONG_RUN, x->cols - k) / format_of(type).run;
                 float *to = sums + r * GROUP_COLUMNS + c;
-                switch (a->x.rows - r) {
-                case 1: dot_tile(type, 1, false, w, NULL, x, num_runs, to); break;
-                case 2: dot_tile(type, 2, false, w, NULL, x, num_runs, to); break;
-                case 3: dot_tile(type, 3, false, w, NULL, x, num_runs, to); break;
-                default: dot_tile(type, DOT_ROWS, false, w, NULL, x, num_runs, to);
+                switch (x->rows - r) {
+                case 1: dot_tile(type, 1, false, w, NULL, in, num_runs, to, &ahead); break;
+                case 2: dot_tile(type, 2, false, w, NULL, in, num_runs, to, &ahead); break;
+                case 3: dot_tile(type, 3, false, w, NULL, in, num_runs, to, &ahead); break;
+                default: dot_tile(type, DOT_ROWS, false, w, NULL, in, num_runs, to, &ahead);
                 }
             }
 }
 
-INLINE void multiply_many(const dtype type, const dot_plan *plan, idx first_column, idx first_row,
+INLINE void multiply_many(const dtype type, const dot_plan *plan, packed_stretch group, idx first_row,
                           idx num_rows, float *sums) {
-    const linear_args *a = plan->args;
+    const idx inputs = plan->args->x.cols, size = panel_bytes(type, LONG_RUN);
+    prefetcher ahead = start_fetching(group, size, ceil_div(size, GROUP_TILES * ceil_div(num_rows, DOT_ROWS)));
     unpacked_stretch ready[GROUP_TILES];
-    for (idx k = 0; k < a->x.cols; k += LONG_RUN) {
-        const stretch *x = plan->x + k / LONG_RUN * plan->padded_rows + first_row;
-        const idx num_runs = min_idx(LONG_RUN, a->x.cols - k) / format_of(type).run;
+    for (idx k = 0; k < inputs; k += LONG_RUN) {
+        const idx num_runs = min_idx(LONG_RUN, inputs - k) / format_of(type).run;
+#ifdef DOT_MADDUBS
+        for (idx c = 0; type == Q8_0 && c < GROUP_COLUMNS; c += TILE_COLUMNS) {
+            wide_weights wide;
+            widen_weights(tile_at(type, group, c, k), num_runs, &wide);
+            for (idx r = 0; r < num_rows; r += DOT_ROWS) {
+                fetch_more(&ahead);
+                wide_tile(&wide, input_at(type, plan, first_row + r, k), num_runs, sums + r * GROUP_COLUMNS + c);
+            }
+        }
+        if (type == Q8_0) continue;
+#endif
+        const stretch *x = input_at(type, plan, first_row, k);
         for (idx t = 0; t < GROUP_TILES; t++)
-            unpack_stretch(type, weights_at(type, &a->weight, first_column + t * TILE_COLUMNS, k), num_runs, ready + t);
+            unpack_stretch(type, tile_at(type, group, t * TILE_COLUMNS, k), num_runs, ready + t);
         for (idx r = 0; r < num_rows; r += DOT_ROWS)
-            for (idx t = 0; t < GROUP_TILES; t++)
-                dot_tile(type, DOT_ROWS, true, (packed_stretch){0}, ready + t, x + r, num_runs,
-                         sums + r * GROUP_COLUMNS + t * TILE_COLUMNS);
+            for (idx t = 0; t < GROUP_TILES; t++) {
+                fetch_more(&ahead);
+                dot_tile(type, DOT_ROWS, true, group, ready + t, x + r, num_runs,
+                         sums + r * GROUP_COLUMNS + t * TILE_COLUMNS, NULL);
+            }
     }
 }
 
@@ -76,16 +116,20 @@ static void multiply_task(const void *context, idx index, int worker) {
     const linear_args *a = plan->args;
     const idx first_row = index / plan->tasks_per_block * plan->block_rows;
     const idx num_rows = min_idx(plan->block_rows, a->x.rows - first_row);
-    const idx columns = plan->groups_per_task * GROUP_COLUMNS, first = index % plan->tasks_per_block * columns;
+    const idx groups = ceil_div(a->out.cols, GROUP_COLUMNS), share = index % plan->tasks_per_block;
+    const idx first_group = groups * share / plan->tasks_per_block;
+    const idx count = groups * (share + 1) / plan->tasks_per_block - first_group;
+    const idx size = panel_bytes(a->weight.type, a->weight.inputs);
     float sums[TASK_ROWS * GROUP_COLUMNS] __attribute__((aligned(64)));
-    for (idx c = first; c < min_idx(first + columns, a->out.cols); c += GROUP_COLUMNS) {
+    for (idx panel = first_group * GROUP_PANELS; panel < first_group * GROUP_PANELS + count; panel++) {
+        const packed_stretch group = {a->weight.data + panel * size, count * size};
         memset(sums, 0, round_up(num_rows, DOT_ROWS) * GROUP_COLUMNS * sizeof(float));
         if (a->x.rows <= MOST_PACKED_ROWS) {
-            WITH_TYPE(a->weight.type, multiply_few, plan, c, sums);
+            WITH_TYPE(a->weight.type, multiply_few, plan, group, sums);
         } else {
-            WITH_TYPE(a->weight.type, multiply_many, plan, c, first_row, num_rows, sums);
+            WITH_TYPE(a->weight.type, multiply_many, plan, group, first_row, num_rows, sums);
         }
-        write_group(a, first_row, num_rows, c, sums);
+        write_group(a, first_row, num_rows, panel * LANES, count * LANES, sums);
     }
 }
 
@@ -95,10 +139,9 @@ static bool quantised_linear(const linear_args *a, int threads) {
         .args = a,
         .padded_rows = a->x.rows <= MOST_PACKED_ROWS ? a->x.rows : round_up(a->x.rows, DOT_ROWS),
         .block_rows = round_up(ceil_div(a->x.rows, num_blocks), DOT_ROWS),
-        .groups_per_task = a->x.rows <= MOST_PACKED_ROWS ? max_idx(1, groups / (16 * threads)) : 1,
+        .tasks_per_block = a->x.rows <= MOST_PACKED_ROWS ? min_idx(groups, 4 * threads) : groups,
     };
-    plan.tasks_per_block = ceil_div(groups, plan.groups_per_task);
-    plan.x = aligned_alloc(64, ceil_div(a->x.cols, LONG_RUN) * plan.padded_rows * sizeof(stretch));
+    plan.x = aligned_alloc(64, ceil_div(a->x.cols, LONG_RUN) * plan.padded_rows * stretch_bytes(a->weight.type, a->x.rows));
     if (!plan.x) return false;
     parallel_for(threads, ceil_div(plan.padded_rows, DOT_ROWS), round_task, &plan);
     parallel_for(threads, ceil_div(a->x.rows, plan.block_rows) * plan.tasks_per_block, multiply_task, &plan);
