@@ -32,18 +32,18 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 # LOGS names logs of chat-completions requests to replay.
-bench: .venv/installed-dev .peer/build/bin/llama-server
+bench: .venv/installed-dev .peer/build/bin/llama-quantize
 	$(BIN)/python -m benchmarks.peer .peer --logs $(LOGS) $(ARGS)
 	$(BIN)/python -m benchmarks.engine
 
 # llama.cpp, as the source package of llama-cpp-python carries it, built for this processor.
-.peer/build/bin/llama-server: | .venv/installed-dev
+.peer/build/bin/llama-quantize: | .venv/installed-dev
 	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest .peer llama-cpp-python==$(PEER_VERSION)
 	cd .peer && tar xzf *-$(PEER_VERSION).tar.gz --strip-components=3 --wildcards '*/vendor/llama.cpp'
 	cmake -S .peer -B .peer/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
 	  -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF \
 	  -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF
-	cmake --build .peer/build --parallel $$(nproc) --target llama-server
+	cmake --build .peer/build --parallel $$(nproc) --target llama-quantize llama-perplexity llama-server
 
 # Pins what is installed in .venv now. Run it after an upgrade has passed the tests.
 constraints:

@@ -1,4 +1,4 @@
-"""python -m benchmarks.peer LLAMA_CPP_TREE [--logs FILE...] [--only PART...] [--out FOLDER]"""
+"""python -m benchmarks.peer LLAMA_CPP_TREE [--model NAME] [--weights TYPE...] [OPTIONS]"""
 
 from __future__ import annotations
 
@@ -14,14 +14,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.peer import logs, speeds
+from benchmarks.peer import divergence, logs, speeds
 from benchmarks.peer.hybrid import write_hybrid
 from benchmarks.peer.llama_cpp import LlamaCpp
-from benchmarks.peer.results import F16, OURS, Q8, Figure, markdown, plot, table
+from benchmarks.peer.results import OURS, PEER, Figure, markdown, plot, table
 from benchmarks.timing import MODEL
 from continuum.backends.local.loading.folder import find_folder
-
-PARTS = ("logs", "prefill", "decode", "hybrid")
 
 
 def machine_limits(scratch: Path) -> str:
@@ -31,46 +29,48 @@ def machine_limits(scratch: Path) -> str:
 
 
 def measure(arguments: argparse.Namespace, peer: LlamaCpp) -> Iterator[Figure]:
-    for log in arguments.logs * ("logs" in arguments.only):
-        yield from logs.measure(log, peer, arguments.log_rounds)
-    if "prefill" in arguments.only:
-        yield from speeds.measure(peer, arguments.rounds, "prefill|first token")
-    if "decode" in arguments.only:  # its runs are short, and so the noisiest
-        yield from speeds.measure(peer, 3 * arguments.rounds, "decode")
-    if "hybrid" in arguments.only:
-        folder = write_hybrid(peer.scratch / "hybrid", peer.model)
-        hybrid = replace(peer, model=folder, conversion=("--no-mtp",))
-        yield from speeds.measure(hybrid, arguments.rounds, "512|short", "hybrid 0.8B, ")
+    for log in arguments.logs:
+        yield from logs.measure(log, peer, arguments.rounds, arguments.four_in_flight)
+    if arguments.speeds:
+        yield from speeds.measure(peer, arguments.rounds, arguments.speeds)
+    if arguments.text and peer.weights != "F16":
+        print(divergence.measure(peer, arguments.text, arguments.text_tokens), flush=True)
+
+
+def open_peer(arguments: argparse.Namespace, scratch: Path) -> LlamaCpp:
+    is_hybrid = arguments.model == "hybrid"
+    name = (MODEL if is_hybrid else arguments.model).removeprefix("hf:")
+    folder, short = find_folder(name, offline=False), Path(name).name.removesuffix("-Instruct")
+    peer = LlamaCpp(arguments.tree, folder, scratch, arguments.out, short)
+    if not is_hybrid:
+        return peer
+    folder = write_hybrid(scratch / "hybrid", folder)
+    return replace(peer, model=folder, name="hybrid-0.8B", conversion=("--no-mtp",))
 
 
 def report(figures: list[Figure]) -> str:
-    parts = [table(figures)]
-    for mode in ("one at a time", "4 in flight"):
-        if own := [each for each in figures if each.title.endswith(mode)]:
-            mean = statistics.geometric_mean(each.ratio(F16) for each in own)
-            parts.append(f"Geometric mean over F16, {mode}: {mean:.2f}")
-    rows = [
-        [f.title, *(f.notes.get(f.best(n), "") for n in (OURS, F16, Q8))]
-        for f in figures
-        if f.notes
-    ]
-    if rows:
-        parts.append(markdown(["prompt tokens computed, peak memory", OURS, F16, Q8], rows))
+    parts, of_logs = [table(figures)], [each for each in figures if each.title.endswith(" log")]
+    for label in sorted({each.title.partition(",")[0] for each in of_logs}):
+        ratios = [each.ratio(PEER) for each in of_logs if each.title.startswith(f"{label},")]
+        parts.append(f"{label}, the logs' geometric mean: {statistics.geometric_mean(ratios):.2f}")
+    if rows := [[f.title, *(f.notes[f.best(n)] for n in (OURS, PEER))] for f in figures if f.notes]:
+        parts.append(markdown(["prompt tokens computed, peak memory", OURS, PEER], rows))
     return "\n\n".join(parts)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("tree", type=Path, help="llama.cpp's source, with its server in build/bin")
-    parser.add_argument(
-        "--logs", type=Path, nargs="*", default=[], help="chat-completions requests"
-    )
-    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--log-rounds", type=int, default=3)
-    parser.add_argument(
-        "--out", type=Path, default=Path("build/bench"), help="keeps each figure's latest run"
-    )
+    add = parser.add_argument
+    add("tree", type=Path, help="llama.cpp's source, with its programs in build/bin")
+    add("--model", default=MODEL, help="a checkpoint to convert, or 'hybrid' for a seeded one")
+    add("--weights", nargs="+", default=["Q4_K_M", "Q8_0"], help="F16, or llama-quantize's types")
+    add("--logs", type=Path, nargs="*", default=[], help="chat-completions requests")
+    add("--four-in-flight", action="store_true", help="also replay the logs four at a time")
+    add("--speeds", default=".", help="a regular expression for the rows wanted; '' for none")
+    add("--text", type=Path, help="real text, to measure the KL divergence on")
+    add("--text-tokens", type=int, default=10_000)
+    add("--rounds", type=int, default=3)
+    add("--out", type=Path, default=Path("build/bench"), help="keeps the files and latest figures")
     arguments = parser.parse_args()
     if missing := [log for log in arguments.logs if not log.is_file()]:
         parser.error(f"there is no log {missing[0]}")
@@ -83,11 +83,12 @@ def main() -> None:
     )
 
     with tempfile.TemporaryDirectory() as scratch:
-        model = find_folder(MODEL.removeprefix("hf:"), offline=False)
+        peer = open_peer(arguments, Path(scratch))
         print(f"{torch.get_num_threads()} threads; limits: {machine_limits(Path(scratch))}")
-        for figure in measure(arguments, LlamaCpp(arguments.tree, model, Path(scratch))):
-            figures[figure.title] = figure
-            kept.write_text(json.dumps([asdict(each) for each in figures.values()], indent=1))
+        for weights in arguments.weights:
+            for figure in measure(arguments, replace(peer, weights=weights)):
+                figures[figure.title] = figure
+                kept.write_text(json.dumps([asdict(each) for each in figures.values()], indent=1))
     plot(list(figures.values()), arguments.out / "speed.svg")
     print(f"\n{report(list(figures.values()))}\n\nThe plot is {arguments.out / 'speed.svg'}")
 

@@ -1,4 +1,4 @@
-"""llama.cpp's own converter and server, from a built source tree."""
+"""llama.cpp's own converter, quantiser and server, from a built source tree."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx2
@@ -25,12 +25,18 @@ class Server:
     process: subprocess.Popen[bytes]
     tokens_computed: int = 0
 
-    def generate(self, prompt: list[int], count: int) -> None:
+    def generate(self, prompt: list[int], count: int, slot: int = -1) -> None:
         options = {"n_predict": count, "ignore_eos": True, "temperature": 0, "top_k": 1}
+        options["id_slot"] = slot
         response = self.client.post("/completion", json={"prompt": prompt, **options})
         timings = response.raise_for_status().json()["timings"]
         assert timings["predicted_n"] == count
         self.tokens_computed += timings["prompt_n"]
+
+    def keep_slot(self, action: str, slot: int, name: str) -> None:
+        """`action` is "save" or "restore"."""
+        where = f"/slots/{slot}?action={action}"
+        self.client.post(where, json={"filename": name}).raise_for_status()
 
     def peak_bytes(self) -> int:
         return peak_bytes(self.process.pid)
@@ -41,23 +47,45 @@ class LlamaCpp:
     tree: Path
     model: Path
     scratch: Path
+    files: Path
+    """Where converted models are kept from run to run."""
+    name: str
+    weights: str = "F16"
     conversion: tuple[str, ...] = ()
 
-    def convert(self, weights: str) -> Path:
-        """Raises `CalledProcessError` if the converter does not take the model."""
-        file = self.scratch / f"{self.model.name}-{weights}.gguf"
+    @property
+    def our_model(self) -> str:
+        """The very same file; but beside F16, the checkpoint that it was made from."""
+        return f"hf:{self.model if self.weights == 'F16' else self.file()}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.weights}"
+
+    def file(self) -> Path:
+        file = self.files / f"{self.name}-{self.weights}.gguf"
         if not file.exists():
-            command = [sys.executable, self.tree / "convert_hf_to_gguf.py", self.model]
-            command += ["--outtype", weights.lower(), "--outfile", file, *self.conversion]
+            unfinished = file.with_suffix(".part")
+            if self.weights == "F16":
+                command = [sys.executable, self.tree / "convert_hf_to_gguf.py", self.model]
+                command += ["--outtype", "f16", "--outfile", unfinished, *self.conversion]
+            else:
+                command = [self.program("quantize"), replace(self, weights="F16").file()]
+                command += [unfinished, self.weights]
             subprocess.run(command, check=True, capture_output=True)
+            unfinished.rename(file)
         return file
 
+    def program(self, name: str) -> Path:
+        return self.tree / f"build/bin/llama-{name}"
+
     @contextmanager
-    def serve(self, weights: str, flags: str) -> Iterator[Server]:
+    def serve(self, flags: str) -> Iterator[Server]:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         threads = str(torch.get_num_threads())
-        command = [self.tree / "build/bin/llama-server", "-m", self.convert(weights), "--offline"]
+        command = [self.program("server"), "-m", self.file(), "--offline"]
+        command += ["--slot-save-path", self.scratch]
         command += ["--host", "127.0.0.1", "--port", str(port), "-t", threads, "-tb", threads]
         # By default a slot is chosen by similarity, which loses interleaved conversations.
         command += ["-sps", "0", *flags.split()]

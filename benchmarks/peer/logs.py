@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.peer.llama_cpp import CONTEXT_TOKENS, LlamaCpp, flags
-from benchmarks.peer.results import F16, OURS, Q8, Figure
+from benchmarks.peer.results import OURS, PEER, Figure
 from benchmarks.timing import peak_bytes, random_tokens, seconds, show
 from continuum import ContinuumWarning, Session
 from continuum.backends.local.chat.prompts import Prompts
@@ -38,7 +38,7 @@ def _replay(ask: Callable, requests: Sequence, in_flight: int) -> float:
 def _ours(log: Path, peer: LlamaCpp, in_flight: int) -> Outcome:
     """With default settings. Templates, tokenising, storing and `close` are all timed."""
     warnings.simplefilter("ignore", ContinuumWarning)
-    limits = {"max_tokens": REPLY_TOKENS, "ignore_eos": True, "model": f"hf:{peer.model}"}
+    limits = {"max_tokens": REPLY_TOKENS, "ignore_eos": True, "model": peer.our_model}
     with tempfile.TemporaryDirectory(dir=peer.scratch) as folder:
         session = Session.open(Path(folder, "store.db"))
         session.generate(random_tokens(64), **limits)
@@ -56,11 +56,9 @@ def _ours_apart(log: Path, peer: LlamaCpp, in_flight: int) -> Outcome:
         return pool.submit(_ours, log, peer, in_flight).result()
 
 
-def _theirs(
-    prompts: list[list[int]], peer: LlamaCpp, in_flight: int, weights: str, options: str
-) -> Outcome:
+def _theirs(prompts: list[list[int]], peer: LlamaCpp, in_flight: int, options: str) -> Outcome:
     """It is handed the token ids that ours makes for itself."""
-    with peer.serve(weights, options) as server:
+    with peer.serve(options) as server:
         server.generate(random_tokens(64), REPLY_TOKENS)
         server.tokens_computed = 0
         took = _replay(lambda ids: server.generate(ids, REPLY_TOKENS), prompts, in_flight)
@@ -79,31 +77,32 @@ def _attempt(figure: Figure, log: Path, peer: LlamaCpp, in_flight: int, name: st
     if contender == OURS:
         ran = _ours_apart(log, peer, in_flight)
     else:
-        ran = _theirs(_token_ids(log, peer.model), peer, in_flight, contender.split()[1], options)
+        ran = _theirs(_token_ids(log, peer.model), peer, in_flight, options)
     os.sync()
     figure.samples.setdefault(name, []).append(ran.seconds)
     figure.notes[name] = f"{ran.tokens_computed:,} tokens, {ran.peak_bytes / 1e6:,.0f} MB"
     show(name, [ran.seconds], f"s, {figure.notes[name]}")
 
 
-def measure(log: Path, peer: LlamaCpp, rounds: int) -> Iterator[Figure]:
-    """The peer's first runs on F16 find its better `-fa` for this log. All others take that."""
-    single = Figure(f"{log.stem} log, one at a time", "s", {})
+def measure(log: Path, peer: LlamaCpp, rounds: int, also_four: bool) -> Iterator[Figure]:
+    """The peer's first runs find its better `-fa` for this log. All others take that."""
+    single = Figure(f"{peer.label}, {log.stem} log", "s", {})
     print(single.title)
     attempt = partial(_attempt, single, log, peer, 1)
-    tries = {f"{F16}, {flags(setting, 1)}": setting for setting in ("on", "off")}
+    tries = {f"{PEER}, {flags(setting, 1)}": setting for setting in ("on", "off")}
     for name in (OURS, *tries):
         attempt(name)
-    best = single.best(F16)
-    quantised = best.replace(F16, Q8)
-    for name in [quantised, *[OURS, best, quantised] * (rounds - 1)]:
+    best = single.best(PEER)
+    for name in [OURS, best] * (rounds - 1):
         attempt(name)
     yield single
+    if not also_four:
+        return
 
     # The peer may do best by keeping one slot, and letting the other requests wait.
-    title = f"{log.stem} log, 4 in flight"
+    title = f"{single.title}, 4 in flight"
     four = Figure(title, "s", {best: single.samples[best]}, {best: single.notes[best]})
     print(four.title)
-    for name in [OURS, f"{F16}, {flags(tries[best], 4)}"] * rounds:
+    for name in [OURS, f"{PEER}, {flags(tries[best], 4)}"] * rounds:
         _attempt(four, log, peer, 4, name)
     yield four

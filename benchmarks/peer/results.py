@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-OURS, F16, Q8, TRANSFORMERS = "Continuum", "llama.cpp F16", "llama.cpp Q8_0", "transformers"
-PEERS = (F16, Q8, TRANSFORMERS)
+OURS, PEER, TRANSFORMERS = "Continuum", "llama.cpp", "transformers"
 
 
 @dataclass
@@ -47,26 +46,23 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def table(figures: Sequence[Figure]) -> str:
-    rows = [[f"{f.title}, {f.unit}", *map(f.cell, (OURS, *PEERS))] for f in figures]
-    return markdown(["", OURS, *PEERS], rows)
+    names = [name for name in (OURS, PEER, TRANSFORMERS) if any(f.best(name) for f in figures)]
+    return markdown(["", *names], ([f"{f.title}, {f.unit}", *map(f.cell, names)] for f in figures))
 
 
 def plot(figures: Sequence[Figure], path: Path) -> None:
     from matplotlib import figure, rc_context
 
-    figures = [each for each in figures if each.best(F16)]
-    canvas = figure.Figure(figsize=(8, 1 + 0.36 * len(figures)), layout="constrained")
+    figures = [each for each in figures if each.best(PEER)]
+    canvas = figure.Figure(figsize=(8, 1 + 0.26 * len(figures)), layout="constrained")
     axes = canvas.add_subplot()
-    for peer, colour, shift in ((F16, "#1f6feb", -0.2), (Q8, "#9ec5fe", 0.2)):
-        ratios = {n + shift: ratio for n, f in enumerate(figures) if (ratio := f.ratio(peer))}
-        bars = axes.barh(list(ratios), list(ratios.values()), 0.4, color=colour, label=peer)
-        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+    bars = axes.barh(range(len(figures)), [f.ratio(PEER) for f in figures], 0.7, color="#1f6feb")
+    axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(figures)), [each.title for each in figures])
-    axes.set_xlabel("Continuum's speed as a multiple of the peer's")
+    axes.set_xlabel("Continuum's speed as a multiple of llama.cpp's")
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    canvas.legend(frameon=False, loc="outside upper right", ncols=2)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
         canvas.savefig(path, metadata={"Date": None})

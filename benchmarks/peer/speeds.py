@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -13,13 +12,14 @@ from functools import partial
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.peer.llama_cpp import LlamaCpp, flags
-from benchmarks.peer.results import F16, OURS, Q8, TRANSFORMERS, Figure
+from benchmarks.peer.llama_cpp import LlamaCpp, Server, flags
+from benchmarks.peer.results import OURS, PEER, TRANSFORMERS, Figure
 from benchmarks.timing import random_tokens, sample, seconds
 from continuum import BackendRegistry, Session
 from continuum.backends import LocalBackend
 
-Generate = Callable[[list[int], int], object]
+Generate = Callable[..., object]
+"""(prompt, tokens of reply, the peer's slot)"""
 NEW_TOKENS = 32
 
 
@@ -33,7 +33,7 @@ def decode(prefixes: list[list[int]], generate: Generate) -> float:
     def timed(count: int) -> float:
         prompts = [prefix + random_tokens(1) for prefix in prefixes]
         with ThreadPoolExecutor(len(prompts)) as pool:
-            return seconds(lambda: list(pool.map(generate, prompts, [count] * len(prompts))))
+            return seconds(lambda: list(pool.map(generate, prompts, [count] * 4, range(4))))
 
     timed(1)  # the prefixes are now cached, where there is a cache
     return len(prefixes) * NEW_TOKENS / (timed(NEW_TOKENS + 1) - timed(1))
@@ -44,18 +44,22 @@ def first_token(prefix: list[int], generate: Generate) -> float:
     return 1000 * seconds(lambda: generate(prefix + random_tokens(32), 1))
 
 
-def measure(peer: LlamaCpp, rounds: int, wanted: str, label: str = "") -> Iterator[Figure]:
+def measure(peer: LlamaCpp, rounds: int, wanted: str) -> Iterator[Figure]:
     """The figures whose titles match the regular expression `wanted`."""
     with ExitStack() as stack:
         backends = BackendRegistry()
         backends.register("hf", LocalBackend(draft=None))
-        store, model = peer.scratch / f"{peer.model.name}.db", f"hf:{peer.model}"
-        session = stack.enter_context(Session.open(store, backends=backends, ignore_eos=True))
-        everyone = {OURS: lambda ids, count: session.generate(ids, model=model, max_tokens=count)}
-        everyone |= {TRANSFORMERS: _transformers(peer)} | _servers(peer, stack, slots=1)
+        store, defaults = (
+            peer.scratch / f"{peer.label}.db",
+            {"model": peer.our_model, "ignore_eos": True},
+        )
+        session = stack.enter_context(Session.open(store, backends=backends, **defaults))
+
+        def ours(prompt: list[int], count: int, slot: int = 0) -> None:
+            session.generate(prompt, max_tokens=count)
 
         def figure(
-            title: str, unit: str, run: Callable, names: Collection[str]
+            title: str, unit: str, run: Callable, contenders: dict[str, Generate]
         ) -> Iterator[Figure]:
             def settled(generate: Generate) -> float:
                 result = run(generate)
@@ -64,10 +68,15 @@ def measure(peer: LlamaCpp, rounds: int, wanted: str, label: str = "") -> Iterat
                 return result
 
             if re.search(wanted, title):
-                print(label + title)
-                contenders = {name: partial(settled, everyone[name]) for name in names}
-                yield Figure(label + title, unit, sample(contenders, unit, rounds))
+                print(title := f"{peer.label}, {title}")
+                each = {name: partial(settled, generate) for name, generate in contenders.items()}
+                count = rounds + 2 * ("decode" in title)  # short runs are the noisiest
+                yield Figure(title, unit, sample(each, unit, count))
 
+        singles = _servers(peer, stack, slots=1)
+        caching = {OURS: ours} | {name: server.generate for name, server in singles.items()}
+        # `generate` of transformers keeps no prefix, and batches no calls.
+        everyone = caching | ({TRANSFORMERS: _transformers(peer)} if peer.weights == "F16" else {})
         for generate in everyone.values():
             generate(random_tokens(64), 4)
         yield from figure("prefill of 512", "tokens/s", partial(prefill, 512), everyone)
@@ -75,32 +84,46 @@ def measure(peer: LlamaCpp, rounds: int, wanted: str, label: str = "") -> Iterat
             "decode, short", "tokens/s", partial(decode, [random_tokens(32)]), everyone
         )
         yield from figure("prefill of 2,048", "tokens/s", partial(prefill, 2048), everyone)
-        # `generate` of transformers keeps no prefix, and batches no calls.
-        caching, prefix = [name for name in everyone if name != TRANSFORMERS], random_tokens(2048)
+        prefix = random_tokens(2048)
         yield from figure("decode at 2,048", "tokens/s", partial(decode, [prefix]), caching)
-        title = "first token, 2,048 cached and 32 new"
-        yield from figure(title, "ms", partial(first_token, prefix), caching)
-        everyone |= (batching := _servers(peer, stack, slots=4))
-        four = partial(decode, [random_tokens(32) for _ in range(4)])
-        yield from figure("decode, four at once", "tokens/s", four, [OURS, *batching])
+        yield from figure(
+            "first token, 2,048 cached and 32 new", "ms", partial(first_token, prefix), caching
+        )
+
+        fours = _servers(peer, stack, slots=4)
+        batching = {OURS: ours} | {name: server.generate for name, server in fours.items()}
+        short = partial(decode, [random_tokens(32) for _ in range(4)])
+        yield from figure("decode, four at once, short", "tokens/s", short, batching)
+        if re.search(wanted, title := "decode, four at once at 2,048"):
+            for single, four in zip(singles.values(), fours.values(), strict=True):
+                _fill_slots(prefix, single, four)
+            # Ours would read one prefix once for all four, so it gets four of its own.
+            others = [prefix, *(random_tokens(2048) for _ in range(3))]
+            yield from figure(
+                title,
+                "tokens/s",
+                lambda g: decode(others if g is ours else [prefix] * 4, g),
+                batching,
+            )
 
 
-def _servers(peer: LlamaCpp, stack: ExitStack, slots: int) -> dict[str, Generate]:
-    attempts = [(name, flags(fa, slots, 4096)) for name in (F16, Q8) for fa in ("on", "off")]
-    try:
-        return {
-            f"{name}, {options}": stack.enter_context(peer.serve(name.split()[1], options)).generate
-            for name, options in attempts
-        }
-    except subprocess.CalledProcessError as error:
-        print(f"llama.cpp's converter refuses {peer.model.name}: {error.stderr.decode()[-300:]}")
-        return {}
+def _fill_slots(prefix: list[int], single: Server, four: Server) -> None:
+    """Each slot gets a copy of its own, which spares computing four."""
+    single.generate(prefix + random_tokens(1), 1)
+    single.keep_slot("save", 0, "slot")
+    for slot in range(4):
+        four.keep_slot("restore", slot, "slot")
+
+
+def _servers(peer: LlamaCpp, stack: ExitStack, slots: int) -> dict[str, Server]:
+    attempts = [flags(setting, slots, 2304) for setting in ("on", "off")]
+    return {f"{PEER}, {options}": stack.enter_context(peer.serve(options)) for options in attempts}
 
 
 def _transformers(peer: LlamaCpp) -> Generate:
     model = AutoModelForCausalLM.from_pretrained(peer.model, dtype=torch.float32)
 
-    def generate(prompt: list[int], count: int) -> None:
+    def generate(prompt: list[int], count: int, slot: int = 0) -> None:
         ids, limits = torch.tensor([prompt]), {"min_new_tokens": count, "max_new_tokens": count}
         model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **limits)
 
