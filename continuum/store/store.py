@@ -26,7 +26,7 @@ from sqlalchemy.exc import IntegrityError
 
 from continuum.batches import batched_by_size
 from continuum.errors import StoreError, warn
-from continuum.scope import Scope, current_origin
+from continuum.scope import Origin, Scope, current_origin
 from continuum.store import schema
 from continuum.store.db import opening
 from continuum.store.db.addresses import Location, Server, locate
@@ -195,7 +195,7 @@ class Store:
 
     def _recover_files(self) -> None:
         try:
-            self.database.recover_files(create=True)
+            self.database.recover_files()
         except FAILURES as error:
             self.report_failure(error)
 
@@ -215,32 +215,48 @@ class Store:
     ) -> T | None:
         """Commits a change of about this size. Returns None if that could not be done.
 
-        It is not done if its `Origin` has been forgotten. Only what was paid for, a write `BESIDE`
-        others, brings a deleted store back: a program's folder may be gone for good.
+        It is not done if its `Origin` has been forgotten.
         """
-        if self.readonly:
-            return None
         origin = current_origin.get()
 
         def fenced(connection: Connection) -> T | None:
-            if origin and origin.store is self and not origin.refused_for:
-                origin.refused_for = Fence(connection, origin.invalidation).covering(origin)
-            return None if origin and origin.forgotten() else change(connection)
+            return change(connection) if all(self.admits(connection, [origin])) else None
 
         try:
-            if not self.database.recover_files(create=writing is Writing.BESIDE):
-                return None
-            try:
-                result = self._commit(fenced, writing)
-            except IntegrityError:  # another host added this key, without waiting for a turn
-                result = self._commit(fenced, writing)
+            result = self.commit(fenced, writing)
         except FAILURES as error:
             self.report_failure(error)
             return None
+        self.count_written(size_bytes)
+        return result
+
+    def commit(self, change: Callable[[Connection], T], writing: Writing) -> T | None:
+        """The bare `write`: it raises, and leaves `admits` and `count_written` to its caller.
+
+        Only what was paid for, a write `BESIDE` others, brings a deleted store back: a program's
+        folder may be gone for good.
+        """
+        if self.readonly or not self.database.has_place(create=writing is Writing.BESIDE):
+            return None
+        try:
+            result = self._commit(change, writing)
+        except IntegrityError:  # another host added this key, without waiting for a turn
+            result = self._commit(change, writing)
+        self.database.report_accident()
+        return result
+
+    def admits(self, connection: Connection, origins: Sequence[Origin | None]) -> list[bool]:
+        """Whether each may still write, as this transaction sees what has been forgotten."""
+        if own := [o for o in origins if o and o.store is self and not o.refused_for]:
+            fence = Fence(connection, min(origin.invalidation for origin in own))
+            for origin in own:
+                origin.refused_for = fence.covering(origin)
+        return [not (origin and origin.forgotten()) for origin in origins]
+
+    def count_written(self, size_bytes: int) -> None:
         self._unchecked_bytes += size_bytes
         if size_bytes and self._unchecked_bytes > min(self.disk_bytes // 512, 16 << 20):
             self.trim()
-        return result
 
     def report_failure(self, error: BaseException) -> None:
         if isinstance(error, Unreachable):

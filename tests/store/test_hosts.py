@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from sqlalchemy import Engine, event
 
 from continuum import CacheMiss, ContinuumWarning, Graph, Session, StoreError
 from continuum.scope import Scope
 from continuum.store import schema
+from continuum.store.db.statements import Change
 from continuum.store.rows import budget
 from continuum.store.store import Store
 from continuum.store.tensors.bucket import Bucket
@@ -92,7 +92,7 @@ def test_hosts_that_refresh_one_reply_at_once_agree_afterwards(new_store):
     assert problems(db) == []
 
 
-def test_a_reply_added_amid_its_replacement_is_replaced_too(new_store):
+def test_a_reply_added_amid_its_replacement_is_replaced_too(new_store, monkeypatch):
     db, echo = new_store("no blobs"), Echo()
     with (
         Session.open(db, backends=echo.backends, model=ECHO) as one,
@@ -101,17 +101,15 @@ def test_a_reply_added_amid_its_replacement_is_replaced_too(new_store):
         keys = [bytes.fromhex(one.chat(user(text)).step.key) for text in "ab"]
         entries = [one.memo_table().get(key) for key in keys]
         one.forget(namespace="")
-        waiting = [user("a")]
+        waiting, apply = [user("a")], Change.apply
 
-        def slip_in(connection, cursor, statement, *_):
-            if statement.startswith("INSERT INTO replies") and waiting:
+        def slip_in(change, connection, rows):
+            if "reply" in rows[0] and waiting:
                 assert other.chat(waiting.pop()).text == "a #3"
+            apply(change, connection, rows)
 
-        event.listen(Engine, "before_cursor_execute", slip_in)
-        try:
-            one.memo_table().put_all(entries)
-        finally:
-            event.remove(Engine, "before_cursor_execute", slip_in)
+        monkeypatch.setattr(Change, "apply", slip_in)
+        one.memo_table().put_all(entries)
         assert (waiting, other.chat(user("a")).text) == ([], "a #1")
 
 

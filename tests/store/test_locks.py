@@ -5,6 +5,7 @@ import gc
 import pytest
 
 from continuum.store.store import Store
+from continuum.store.tensors.blobs import FolderBlobs
 from tests.support.sessions import python
 
 _TRY = """
@@ -42,6 +43,20 @@ def test_closing_a_store_under_any_name_leaves_the_locks_of_others(db, tmp_path)
         assert python(_TRY, db).split() == ["False", "True"]
     ours.release()
     assert python(_TRY, db).split() == ["True", "True"]
+
+
+def test_the_turn_is_free_between_writes_and_its_file_goes_with_the_store(db):
+    folder = FolderBlobs.beside(db)
+    with Store.open(db) as one, Store.open(db) as other:
+        for store in (one, other, one, one):
+            theirs = folder.turn()
+            assert store.write(lambda _, theirs=theirs: theirs.try_acquire()) is False
+            assert theirs.try_acquire()
+            theirs.release()  # which removes the file that the store has kept open
+        for store in (one, other):
+            store.write(lambda _: None)
+        assert other.write(lambda _: one.close() or folder.turn().try_acquire()) is False
+    assert list(folder.folder.glob("*.lock")) == []
 
 
 def test_a_forked_child_neither_holds_nor_frees_its_parents_lock(db):

@@ -11,6 +11,7 @@ from sqlalchemy import Engine, event
 
 from continuum import Session
 from continuum.pipeline import archives
+from continuum.store.db.statements import Change
 from continuum.store.rows.history import History
 from continuum.store.rows.replies import ReplyRows
 from continuum.store.store import Store
@@ -92,6 +93,8 @@ def migrate_and_die(db, last_step):
 
     for moment in ("after_cursor_execute", "commit"):
         event.listen(Engine, moment, step)
+    apply = Change.apply
+    Change.apply = lambda *given: apply(*given) or step()
     Store.open(db).close()
 
 

@@ -12,6 +12,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from continuum import Session, StoreError
+from continuum.store.db.statements import Change
 from continuum.store.tensors.bucket import Bucket
 from tests.support.processes import FORK, exit_codes, start
 from tests.support.services import eventually
@@ -105,7 +106,8 @@ def test_a_failure_at_each_write_step_in_turn(hybrid, backends, new_store, kind,
         for name in ("fsync", "replace"):
             real = getattr(os, name)
             setattr(os, name, lambda *given, real=real: step() or real(*given))
-        upload = Bucket.write
+        upload, apply = Bucket.write, Change.apply
+        Change.apply = lambda *given: step() or apply(*given)
         Bucket.write = lambda *given: step() or upload(*given) or step()
         event.listen(Engine, "before_cursor_execute", before_statement)
         event.listen(Engine, "commit", step)

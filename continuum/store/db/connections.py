@@ -246,7 +246,9 @@ class SqliteChannel(Channel):
         return self.is_outdated
 
     def _begin(self, connection: Connection, writing: Writing) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        if not connection.in_transaction():  # or its commit would not reach the driver
+            connection.begin()
+        self._driver.execute("BEGIN IMMEDIATE")
 
     def checkpoint(self) -> None:
         """Folds the log into the file that it is connected to, whatever is at the path now."""

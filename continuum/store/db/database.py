@@ -53,8 +53,14 @@ class Database(Protocol):
     def collect_orphans(self, *, wait: bool) -> None:
         """Unless told to wait, it may leave them for later."""
 
-    def recover_files(self, *, create: bool) -> bool:
-        """Recovers from an accident to its files. False if they are gone, and not to be made."""
+    def has_place(self, *, create: bool) -> bool:
+        """Before a write. False if its files are gone, and not to be made."""
+
+    def recover_files(self) -> None:
+        """Recovers from an accident to its files, as every write does, and reports it."""
+
+    def report_accident(self) -> None:
+        """After a write, with no lock held: warns if it had to recover from one."""
 
     def compact(self) -> None: ...
 

@@ -23,7 +23,10 @@ from continuum.concurrency import ForkSafe
 _READERS_OF_FILE, _USERS_OF_INDEX = (0x40000002, 510), (128, 1)
 """The first byte and the length of the locks that every connection holds."""
 
-_IS_POSIX = hasattr(os, "pread") and find_spec("fcntl") is not None
+ReadAt = Callable[[int, int, int], bytes]
+"""`os.pread`. It takes no seek, which matters as a forked child shares a file's position."""
+
+_PREAD: ReadAt | None = getattr(os, "pread", None) if find_spec("fcntl") else None
 """Windows needs no guard: its locks belong to the open file, which no one can delete or replace."""
 
 _guards: WeakValueDictionary[tuple[int, int], Guard] = WeakValueDictionary()
@@ -45,18 +48,11 @@ def identity(path: Path | str) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def _head(file: FileIO, size_bytes: int) -> bytes:
-    """Without a seek: a forked child shares the file's position."""
-    if sys.platform == "win32":
-        raise NotImplementedError
-    return os.pread(file.fileno(), size_bytes, 0)
-
-
 class Guard:
     """One for each file: closing a second one's descriptors would drop SQLite's locks."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._users = path, WeakSet[object]()
+    def __init__(self, path: Path, read_at: ReadAt) -> None:
+        self._read_at, self._users = read_at, WeakSet[object]()
         self.identity = identity(path)
         self._logs = {log: identity(log) for log in (f"{path}-wal", f"{path}-shm")}
         self._file = FileIO(path)
@@ -71,12 +67,12 @@ class Guard:
     @classmethod
     def join(cls, path: Path, user: object) -> Guard | None:
         """After the user has connected to the file, which is in WAL mode, and read from it."""
-        if not _IS_POSIX:
+        if _PREAD is None:
             return None
         with _joining.lock:
             status = path.stat()
             if (guard := _guards.get(key := (status.st_dev, status.st_ino))) is None:
-                guard = _guards[key] = cls(path)
+                guard = _guards[key] = cls(path, _PREAD)
             guard._users.add(user)
             return guard
 
@@ -111,15 +107,20 @@ class Guard:
         self._index_bytes = max(size_bytes, self._index_bytes)
 
     def accident(self) -> Accident | None:
+        """For one who has found the file still at its path."""
         with _joining.lock:
             if self._file.closed:
                 return None
-            if (found := identity(self._path)) != self.identity:
-                return Accident.REPLACED if found else Accident.DELETED
             if self._is_overwritten():
                 return Accident.OVERWRITTEN
             is_lost = any(identity(log) != own for log, own in self._logs.items())
             return Accident.LOG_LOST if is_lost else None
+
+    def note_checkpoint(self) -> None:
+        """After a write: if it ended in a checkpoint, notes how that has left the file."""
+        with _joining.lock:
+            if not self._file.closed and self._checkpoints() != self._last_seen[0]:
+                self._last_seen = self._look()
 
     def remove_logs(self) -> None:
         """They would be applied to whatever file has taken this one's place."""
@@ -137,11 +138,11 @@ class Guard:
 
     def _look(self) -> tuple[bytes, object]:
         before, descriptor = self._checkpoints(), self._file.fileno()
-        content = os.fstat(descriptor).st_size, _head(self._file, 100)
+        content = os.fstat(descriptor).st_size, self._read_at(descriptor, 100, 0)
         return before if before == self._checkpoints() else b"", content
 
     def _checkpoints(self) -> bytes:
         """The log's salt and how much of it is in the file; empty while that is changing."""
-        header = _head(self._index, 136)
+        header = self._read_at(self._index.fileno(), 136, 0)
         salt, done, begun = header[32:40], header[96:100], header[128:132]
         return salt + done if done == begun else b""

@@ -6,7 +6,7 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +18,7 @@ from continuum.store.db import opening, salvage
 from continuum.store.db.connections import BUSY_SECONDS, FAILURES, SqliteChannel, cause_of
 from continuum.store.db.guard import Accident, identity
 from continuum.store.db.invalidations import Stamp
-from continuum.store.db.locks import Lock, NoLock
+from continuum.store.db.locks import KeptLock, Lock, NoLock
 from continuum.store.rows import budget
 from continuum.store.tensors.blobs import Blobs, FolderBlobs, MemoryBlobs
 
@@ -47,6 +47,7 @@ class LocalDatabase:
         )
         self.num_outages = self.num_replacements = 0
         self._identity, self._unreported = identity(path) if path else None, ""
+        self._idle_turn: KeptLock | None = None
         if readonly:
             self.finder = self.reader = self.writer = SqliteChannel(path, readonly=True)
         elif path:
@@ -85,12 +86,21 @@ class LocalDatabase:
         if self._folder is None:
             yield
             return
-        with closing(self._folder.turn(BUSY_SECONDS)) as turn:
+        # Its file stays open between writes, but only once it is unlocked: if an interrupt gets
+        # in the way of that, nothing keeps the lock alive.
+        turn, self._idle_turn = self._idle_turn or self._folder.turn(BUSY_SECONDS), None
+        try:
             turn.acquire()
             if accident := self._accident():
                 self._recover(accident)
             yield
-            self._accident()  # notes how our own checkpoint has left the file
+            if guard := self.writer.guard or self.finder.guard:
+                guard.note_checkpoint()
+            turn.unlock()
+        except BaseException:
+            turn.release()
+            raise
+        self._idle_turn = turn
 
     def _accident(self) -> Accident | None:
         assert self.path
@@ -125,17 +135,22 @@ class LocalDatabase:
         self._identity = identity(self.path)
         self.num_outages = self.num_replacements = self.num_replacements + 1
 
-    def recover_files(self, *, create: bool) -> bool:
-        if self._folder and self.path and not self.readonly and (accident := self._accident()):
-            if accident is Accident.DELETED:
-                if not create and not opening.is_there(self.path):
-                    return False
-                self.path.parent.mkdir(parents=True, exist_ok=True)
+    def has_place(self, *, create: bool) -> bool:
+        if self._folder and self.path and identity(self.path) is None:
+            if not create and not opening.is_there(self.path):
+                return False
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        return True
+
+    def recover_files(self) -> None:
+        if self._folder and not self.readonly and self._accident() and self.has_place(create=True):
             self.writer.drive(lambda driver: None)
+        self.report_accident()
+
+    def report_accident(self) -> None:
         if self._unreported:
             message, self._unreported = self._unreported, ""
             warn(message)
-        return True
 
     # Upkeep
 
@@ -200,6 +215,9 @@ class LocalDatabase:
     def close(self) -> None:
         for channel in (self.finder, self.reader, self.writer):
             channel.close()
+        with self.writer.lock:
+            if self._idle_turn:
+                self._idle_turn.release()
 
 
 def _prepare(path: Path) -> str:

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from io import FileIO
 from pathlib import Path
 from typing import Protocol, Self
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from continuum.concurrency import at_fork
 
@@ -32,16 +32,25 @@ if sys.platform == "win32":
         except portalocker.LockException:
             raise BlockingIOError from None
 
+    def _unlock(file: FileIO) -> None:
+        portalocker.unlock(file)
+
 elif find_spec("fcntl"):
     import fcntl
 
     def _lock(file: FileIO, shared: bool) -> None:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
+    def _unlock(file: FileIO) -> None:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
 else:
 
     def _lock(file: FileIO, shared: bool) -> None:
         """A system with neither, such as WebAssembly, has no other processes."""
+
+    def _unlock(file: FileIO) -> None:
+        pass
 
 
 class Lock(Protocol):
@@ -69,10 +78,8 @@ class FileLock:
 
     def try_acquire(self) -> bool:
         while True:
-            self._path.parent.mkdir(mode=0o700, exist_ok=True)
             file = self._open()
             try:
-                _open_files.add(file)
                 _lock(file, self._shared)
                 if self._is_in_place(file):  # else the last holder removed it: lock the next one
                     self._file = file
@@ -84,18 +91,18 @@ class FileLock:
                     file.close()
 
     def _open(self) -> FileIO:
-        def opener(path: str, flags: int) -> int:
-            for _ in range(0 if _REMOVES_OPEN_FILES else 100):
-                with suppress(PermissionError):  # Windows says so while it is being removed
-                    return os.open(path, flags, 0o600)
-                time.sleep(_MAX_PAUSE_SECONDS)
-            return os.open(path, flags, 0o600)
-
-        return FileIO(self._path, "a+", opener=opener)  # Windows locks no file that only appends
+        # Windows locks no file that only appends.
+        try:
+            file = FileIO(self._path, "a+", opener=_open_private)
+        except FileNotFoundError:
+            self._path.parent.mkdir(mode=0o700, exist_ok=True)
+            file = FileIO(self._path, "a+", opener=_open_private)
+        _open_files.add(file)
+        return file
 
     def _is_in_place(self, file: FileIO) -> bool:
         with suppress(OSError):
-            return os.path.samestat(os.fstat(file.fileno()), self._path.stat())
+            return os.path.samestat(os.fstat(file.fileno()), os.stat(self._path))  # noqa: PTH116
         return False
 
     def acquire(self) -> None:
@@ -126,6 +133,49 @@ class FileLock:
 
     def __exit__(self, *error: object) -> None:
         self.release()
+
+
+class KeptLock(FileLock):
+    """For one who takes it again and again: making and removing a file is most of a short turn."""
+
+    def __init__(self, path: Path, *, timeout: float = math.inf) -> None:
+        super().__init__(path, timeout=timeout)
+        self._kept: list[FileIO] = []
+        finalize(self, _close_all, self._kept).atexit = False  # a session need not be closed
+
+    def _open(self) -> FileIO:
+        kept = self._kept.pop() if self._kept else None
+        return kept if kept and not kept.closed else super()._open()  # a fork closes it
+
+    def unlock(self) -> None:
+        """Lets go, but keeps the file open and in place until `release`."""
+        if (file := self._file) and not file.closed:
+            self._kept.append(file)
+            self._file = None
+            _unlock(file)
+
+    def release(self) -> None:
+        for file in self._kept:
+            with suppress(OSError, ValueError):  # only its holder may remove it
+                _lock(file, shared=False)
+                self._file = file
+        super().release()
+        _close_all(self._kept)
+
+    close = release
+
+
+def _close_all(files: list[FileIO]) -> None:
+    while files:
+        files.pop().close()
+
+
+def _open_private(path: str, flags: int) -> int:
+    for _ in range(0 if _REMOVES_OPEN_FILES else 100):
+        with suppress(PermissionError):  # Windows says so while it is being removed
+            return os.open(path, flags, 0o600)
+        time.sleep(_MAX_PAUSE_SECONDS)
+    return os.open(path, flags, 0o600)
 
 
 def _disown() -> None:

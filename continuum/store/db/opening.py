@@ -119,7 +119,7 @@ def _share_rows(connection: Connection) -> None:
         while found := connection.execute(query.where(table.c.id > last)).mappings().first():
             row, last = dict(found), max(last + 1, found["id"])
             if is_intact(table, row):
-                pieces.share(connection, row, pieces.trees_of(table, row))
+                pieces.share(connection, [(row, pieces.trees_of(table, row))])
                 if table is steps:
                     row["records"] = records.deflate(records.inflate(row["records"]))
                     row["size_bytes"] += len(row["records"]) - len(found["records"])

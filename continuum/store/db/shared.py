@@ -169,8 +169,13 @@ class SharedDatabase:
         with suppress(*FAILURES), self._spare_channel() as channel:
             self.blobs.delete(self._orphans(channel))
 
-    def recover_files(self, *, create: bool) -> bool:
+    def has_place(self, *, create: bool) -> bool:
         return True
+
+    def recover_files(self) -> None:
+        """They are the server's."""
+
+    report_accident = recover_files
 
     def compact(self) -> None:
         """The server's autovacuum does it."""

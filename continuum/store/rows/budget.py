@@ -15,7 +15,6 @@ from typing import Any
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    Select,
     Table,
     bindparam,
     delete,
@@ -27,6 +26,7 @@ from sqlalchemy import (
 )
 
 from continuum.calls import Reason
+from continuum.store.db.statements import Statement
 from continuum.store.rows import pieces
 from continuum.store.rows.chunks import Reference
 from continuum.store.schema import (
@@ -67,6 +67,11 @@ def log_bytes(disk_bytes: int) -> int:
     return min(disk_bytes // 4, max(disk_bytes // 16, 1 << 20), 8 << 20)
 
 
+def batch_bytes(disk_bytes: int) -> int:
+    """The most to write at once, so that a small store can make room in between."""
+    return min(disk_bytes // 64, 1 << 20)
+
+
 def file_bytes(connection: Connection) -> int:
     """What the rows take. In PostgreSQL, that leaves out its indexes and dead rows."""
     if connection.dialect.name == "postgresql":
@@ -84,23 +89,24 @@ def table_bytes(connection: Connection, table: Table) -> int:
 
 _children = segments.alias("children")
 _LEAVES = select(segments).where(~exists().where(_children.c.parent == segments.c.name))
-_LOWEST: dict[Table, Select[Any]] = {
-    replies: select(func.min(replies.c.priority)),
-    segments: _LEAVES.with_only_columns(segments.c.priority).order_by(segments.c.priority).limit(1),
+_LOWEST = {
+    replies: Statement(select(func.min(replies.c.priority))),
+    segments: Statement(
+        _LEAVES.with_only_columns(segments.c.priority).order_by(segments.c.priority).limit(1)
+    ),
 }
 
 
-def _floor(connection: Connection, table: Table) -> float:
-    lowest = connection.scalar(_LOWEST[table])
+def floor(connection: Connection, table: Table) -> float:
+    """The lowest priority of what could be evicted."""
+    [(lowest,)] = _LOWEST[table].within(connection, {}) or [(None,)]
     return lowest if isinstance(lowest, float) else 0.0
 
 
-def standing(
-    connection: Connection, table: Table, saves_tokens: int, size_bytes: int
-) -> dict[str, Any]:
-    """The eviction columns of a new entry."""
+def standing(lowest: float, saves_tokens: int, size_bytes: int) -> dict[str, Any]:
+    """The eviction columns of a new entry, given its table's `floor`."""
     worth = max(1, saves_tokens) / size_bytes
-    return {"worth": worth, "uses": 1, "priority": _floor(connection, table) + worth}
+    return {"worth": worth, "uses": 1, "priority": lowest + worth}
 
 
 def touch(connection: Connection, table: Table, uses: Mapping[Any, int]) -> None:
@@ -109,7 +115,7 @@ def touch(connection: Connection, table: Table, uses: Mapping[Any, int]) -> None
         name = table.c.name if table is segments else table.c.key
         change = update(table).where(name == bindparam("which"))
         connection.execute(
-            change.values(uses=total, priority=_floor(connection, table) + total * table.c.worth),
+            change.values(uses=total, priority=floor(connection, table) + total * table.c.worth),
             [{"which": which, "more": more} for which, more in uses.items()],
         )
 

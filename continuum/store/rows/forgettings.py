@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
+
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
@@ -18,6 +20,7 @@ from sqlalchemy import (
 from continuum.keys import digest
 from continuum.scope import Origin, Scope
 from continuum.store import schema
+from continuum.store.db.statements import Statement
 from continuum.store.rows.budget import drop_segments, keep_newest
 from continuum.store.rows.pieces import delete_rows
 from continuum.store.schema import forgettings, invalidations, sealed
@@ -25,10 +28,12 @@ from continuum.store.schema import forgettings, invalidations, sealed
 NUM_KEPT = 1024
 
 _NEWEST_INVALIDATION = select(func.max(invalidations.c.id)).scalar_subquery()
-_SINCE = select(*forgettings.c["invalidation", "subject"]).where(
-    forgettings.c.invalidation > bindparam("invalidation", type_=BigInteger),
-    # Else the invalidations have been lost, and begun anew.
-    forgettings.c.invalidation <= _NEWEST_INVALIDATION,
+_SINCE = Statement(
+    select(*forgettings.c["subject", "invalidation"]).where(
+        forgettings.c.invalidation > bindparam("invalidation", type_=BigInteger),
+        # Else the invalidations have been lost, and begun anew.
+        forgettings.c.invalidation <= _NEWEST_INVALIDATION,
+    )
 )
 
 
@@ -67,16 +72,14 @@ class Fence:
     """The forgettings after an invalidation, as the writing transaction sees them."""
 
     def __init__(self, connection: Connection, invalidation: int) -> None:
-        rows = connection.execute(_SINCE, {"invalidation": invalidation}).all()
-        self._invalidations = {
-            row.subject: row.invalidation for row in sorted(rows, key=lambda r: r.invalidation)
-        }
-        self._known_from = min(row.invalidation for row in rows) if len(rows) >= NUM_KEPT else 0
+        rows = sorted(_SINCE.within(connection, {"invalidation": invalidation}), key=itemgetter(1))
+        self._invalidations: dict[bytes, int] = dict(rows)
+        self._known_from = rows[0][1] if len(rows) >= NUM_KEPT else 0
 
     def covering(self, origin: Origin) -> Scope | None:
         if origin.invalidation < self._known_from:  # what was forgotten in between is unknown
             return Scope("namespace", origin.namespace)
-        for scope in origin.scopes():
+        for scope in origin.scopes() if self._invalidations else ():
             if self._invalidations.get(digest(*scope), 0) > origin.invalidation:
                 return scope
         return None

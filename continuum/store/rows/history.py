@@ -43,8 +43,7 @@ class History(ForkSafe):
         """`memory_evictions` is a live count by tier, whose growth is recorded."""
         super().__init__()
         self._store = store
-        self._batch_bytes = min(store.disk_bytes // 64, 1 << 20)
-        """The most to write at once, so that a small store can make room in between."""
+        self._batch_bytes = budget.batch_bytes(store.disk_bytes)
         self._evictions = {} if memory_evictions is None else memory_evictions
         self.after_fork()
 
@@ -171,10 +170,10 @@ def _append(table: Table, rows: list[_Row], connection: Connection) -> None:
     for values, trees, origin in rows:
         if not (origin and fence.covering(origin)):
             newest += values.get("num_steps", 1)
-            pieces.share(connection, values := {**values, "id": newest}, trees)
-            kept.append(sealed(table, **values))
+            kept.append(({**values, "id": newest}, trees))
     if kept:
-        connection.execute(insert(table), kept)
+        pieces.share(connection, kept)
+        connection.execute(insert(table), [sealed(table, **values) for values, _ in kept])
 
 
 def _records(row: RowMapping) -> list[ReuseStepRecord]:

@@ -15,13 +15,13 @@ from sqlalchemy import (
     case,
     delete,
     func,
-    insert,
     null,
     select,
     update,
 )
 
 from continuum.batches import batched
+from continuum.store.db.statements import Change, KeyLookup
 from continuum.store.rows.chunks import MIN_SHARED_BYTES, REFERENCE_BYTES, Piece, Reference, Tree
 from continuum.store.schema import SHARED_COLUMNS, is_intact, pieces, sealed
 
@@ -30,14 +30,14 @@ _ROW_BYTES = 80
 _MAX_CACHED_BYTES = 16 << 20
 
 _WANTED = pieces.c.key.in_(bindparam("keys", expanding=True))
-_KNOWN = select(pieces.c.key).where(_WANTED)
+_KEYS = KeyLookup(pieces.c.key)
 _WHOLE = select(pieces).where(_WANTED)
 _HELD = select(
     *pieces.c["key", "holders", "size_bytes"],
     case((pieces.c.is_group == 1, pieces.c.data), else_=null()).label("members"),
 ).where(_WANTED)
-_INSERT, _DELETE = insert(pieces), delete(pieces).where(_WANTED)
-_COUNT = (
+_INSERT, _DELETE = Change.insert(pieces), delete(pieces).where(_WANTED)
+_COUNT = Change(
     update(pieces)
     .where(pieces.c.key == bindparam("which"))
     .values(holders=pieces.c.holders + bindparam("more"))
@@ -46,7 +46,7 @@ _COUNT = (
 
 def _count(connection: Connection, changes: Mapping[bytes, int]) -> None:
     if changes:
-        connection.execute(_COUNT, [{"which": key, "more": n} for key, n in changes.items()])
+        _COUNT.apply(connection, [{"which": key, "more": n} for key, n in changes.items()])
 
 
 def trees_of(table: Table, row: Mapping[Any, Any]) -> dict[str, Tree]:
@@ -55,42 +55,66 @@ def trees_of(table: Table, row: Mapping[Any, Any]) -> dict[str, Tree]:
     return {name: Tree(row["namespace"], row[name]) for name in long}
 
 
-def share(connection: Connection, row: dict[str, Any], trees: Mapping[str, Tree]) -> int:
-    """In its turn, puts references in a row that is yet to be sealed. Counts the new bytes."""
-    for name, tree in trees.items():
-        row[name] = tree.reference.pack()
-        row["size_bytes"] += REFERENCE_BYTES - tree.reference.length
-    return sum(_add(connection, tree) for tree in trees.values())
+def share(
+    connection: Connection, rows: Sequence[tuple[dict[str, Any], Mapping[str, Tree]]]
+) -> list[int]:
+    """In its turn, puts references in rows that are yet to be sealed. Counts the new bytes of each.
 
-
-def _add(connection: Connection, tree: Tree) -> int:
-    """From the root down, and only as far as it is new."""
-    level = {tree.reference.root}
-    holders, new = Counter(level), list[bytes]()
-    while level:
-        for batch in batched(list(level), _BATCH):
-            level -= set(connection.scalars(_KNOWN, {"keys": batch}))
-        new += level
-        members = [member for key in level for member in tree.pieces[key].members]
-        level = set(members) - holders.keys()
-        holders.update(members)
-    order = {key: number for number, key in enumerate(tree.pieces)}
-    rows = [
-        sealed(
-            pieces,
-            key=key,
-            namespace=tree.namespace,
-            is_group=int(tree.pieces[key].is_group),
-            holders=holders.pop(key),
-            size_bytes=len(tree.pieces[key].data) + _ROW_BYTES,
-            data=tree.pieces[key].data,
-        )
-        for key in sorted(new, key=order.__getitem__)
-    ]
-    if rows:
-        connection.execute(_INSERT, rows)
+    Many rows take no more statements than one.
+    """
+    stored = _stored(connection, [tree for _, trees in rows for tree in trees.values()])
+    holders, new, new_bytes = Counter[bytes](), list[dict[str, Any]](), list[int]()
+    for row, trees in rows:
+        first = len(new)
+        for name, tree in trees.items():
+            row[name] = tree.reference.pack()
+            row["size_bytes"] += REFERENCE_BYTES - tree.reference.length
+            new += _new_rows(tree, stored, holders)
+        new_bytes.append(sum(piece["size_bytes"] for piece in new[first:]))
+    if new:
+        counted = [sealed(pieces, **piece, holders=holders.pop(piece["key"])) for piece in new]
+        _INSERT.apply(connection, counted)
     _count(connection, holders)
-    return sum(row["size_bytes"] for row in rows)
+    return new_bytes
+
+
+def _stored(connection: Connection, trees: Sequence[Tree]) -> set[bytes]:
+    """From the roots down, and only as far as they are new."""
+    level = {tree.reference.root: tree for tree in trees}
+    asked, stored = set[bytes](), set[bytes]()
+    while level:
+        asked.update(level)
+        stored |= _KEYS.stored(connection, level)
+        level = {
+            member: tree
+            for key, tree in level.items()
+            if key not in stored
+            for member in tree.pieces[key].members
+            if member not in asked
+        }
+    return stored
+
+
+def _new_rows(tree: Tree, stored: set[bytes], holders: Counter[bytes]) -> list[dict[str, Any]]:
+    """Adds their keys to `stored`, and to `holders` what they and the tree's row hold."""
+    new, held = set[bytes](), [tree.reference.root]
+    while held:
+        holders[key := held.pop()] += 1
+        if key not in stored:
+            stored.add(key)
+            new.add(key)
+            held += tree.pieces[key].members
+    return [
+        {
+            "key": key,
+            "namespace": tree.namespace,
+            "is_group": int(piece.is_group),
+            "size_bytes": len(piece.data) + _ROW_BYTES,
+            "data": piece.data,
+        }
+        for key, piece in tree.pieces.items()
+        if key in new
+    ]
 
 
 def release(connection: Connection, keys: Iterable[bytes]) -> None:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
-from continuum.store.db.locks import FileLock
+from continuum.store.db.locks import FileLock, KeptLock
 
 
 class Blobs(Protocol):
@@ -64,9 +64,9 @@ class FolderBlobs:
     def lock(self, name: str) -> FileLock:
         return FileLock(self.folder / f"{name}.lock")
 
-    def turn(self, timeout: float = math.inf) -> FileLock:
+    def turn(self, timeout: float = math.inf) -> KeptLock:
         """Held by whoever writes to the file beside this folder, or replaces it."""
-        return FileLock(self.folder / "turn.lock", timeout=timeout)
+        return KeptLock(self.folder / "turn.lock", timeout=timeout)
 
     def writing(self, name: str = "") -> FileLock:
         return FileLock(self.folder / "write.lock", shared=True)

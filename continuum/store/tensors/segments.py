@@ -203,7 +203,7 @@ class SegmentRows:
                 was_quicker = may_be_race and self.store.verify(states, rival)
                 return [] if was_quicker else budget.drop_segments(db, [rival["segment"]])
         saves_tokens = sum(len(row["tokens"]) // 4 for row in rows)
-        standing = budget.standing(db, segments, saves_tokens, segment["size_bytes"])
+        standing = budget.standing(budget.floor(db, segments), saves_tokens, segment["size_bytes"])
         db.execute(insert(segments), sealed(segments, **segment, **standing))
         db.execute(insert(states), rows)
         return True
