@@ -17,6 +17,7 @@ from continuum.pipeline.step import Step
 from continuum.pipeline.streams import Steps, in_thread
 from continuum.prompt_cache import PromptCache
 from continuum.protocols import Finished
+from continuum.tiers.memo import PendingReplies
 
 
 @dataclass(slots=True)
@@ -52,6 +53,10 @@ class Miss:
         """Stores and records the reply, and returns it as a later hit will."""
         with self:
             return self._step.commit(Finished(outcome) if isinstance(outcome, Reply) else outcome)
+
+    def write_with(self, pending: PendingReplies) -> None:
+        """Has `commit` leave the writing to `pending`. Only for a miss that no call waits for."""
+        self._step.pending = pending
 
     async def acommit(self, outcome: Reply | Finished) -> Reply:
         try:  # on threads apart, or those who wait for it could take every one

@@ -24,6 +24,7 @@ from continuum.policy import CacheMode, ReusePolicy, ReusePolicyKind
 from continuum.protocols import Context, Events, Finished, HostedBackend, Probe
 from continuum.stored import LoggedStep, StoredReply, reply_key
 from continuum.tiers.inflight import Claim
+from continuum.tiers.memo import PendingReplies
 from continuum.tiers.question import Outcome
 from continuum.wire.usage import billed
 
@@ -50,6 +51,9 @@ def make_context(
 
 class Step:
     """`look_up`, on a miss `commit`, and in any case `end`. See `lookup`, its only user."""
+
+    pending: PendingReplies | None = None
+    """Where its reply waits to be written with others."""
 
     def __init__(self, runtime: Runtime, call: Call, cancellation: Cancellation) -> None:
         self._runtime, self._call, self._cancellation = runtime, call, cancellation
@@ -286,7 +290,7 @@ class Step:
         owner = (self._key, call.namespace, self._identity, self._id)
         entry = StoredReply(*owner, now, expires_at, payload, call.body, prompt_ids, seconds)
         if self._memo is not None:
-            self._memo.put(entry)
+            self.pending.put(self._memo, entry) if self.pending else self._memo.put(entry)
         if self._similar and (outcome := self._similar.learn(request, entry, self._outcome)):
             self._outcome = outcome
             self._lookups[Tier.SEMANTIC] = TierLookup(Tier.SEMANTIC, outcome.reason, outcome.detail)

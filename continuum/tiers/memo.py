@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ from continuum.batches import batched_by_size
 from continuum.calls import Reason
 from continuum.concurrency import ForkSafe
 from continuum.metrics.totals import CacheTierStats
-from continuum.scope import Scope
+from continuum.scope import Origin, Scope, current_origin
 from continuum.sizes import check_count, parse_size
 from continuum.stored import ENTRY_OVERHEAD_BYTES, StoredReply
 
@@ -87,16 +87,22 @@ class MemoTable(ForkSafe):
 
     def put_all(self, entries: Iterable[StoredReply]) -> None:
         for batch in batched_by_size(entries, lambda entry: entry.size_bytes, _BATCH_BYTES, 256):
-            with self.lock:
-                self._num_changes += 1
-                for entry in batch:
-                    self._keep(entry)
+            self._remember(batch)
             if self._rows is not None:
                 self._rows.put(batch)
-                # Kept in memory during an outage, they would never reach another host.
-                if self._rows.store.database.is_unreachable:
-                    for entry in batch:
-                        self.drop(Scope("key", entry.key.hex()))
+                self._drop_unshared(batch)
+
+    def _remember(self, entries: Iterable[StoredReply]) -> None:
+        with self.lock:
+            self._num_changes += 1
+            for entry in entries:
+                self._keep(entry)
+
+    def _drop_unshared(self, entries: Iterable[StoredReply]) -> None:
+        """Kept in memory during an outage, they would never reach another host."""
+        if self._rows is not None and self._rows.store.database.is_unreachable:
+            for entry in entries:
+                self.drop(Scope("key", entry.key.hex()))
 
     def _keep(self, entry: StoredReply) -> None:
         self._discard(entry.key)
@@ -156,3 +162,22 @@ class MemoTable(ForkSafe):
         return CacheTierStats(
             "memo", count, self._rows.store.disk_bytes // ENTRY_OVERHEAD_BYTES, size_bytes
         )
+
+
+class PendingReplies:
+    """The replies of several steps that end in one call, which are written together."""
+
+    def __init__(self) -> None:
+        self._held: dict[MemoTable, list[tuple[StoredReply, Origin | None]]] = defaultdict(list)
+
+    def put(self, memo: MemoTable, entry: StoredReply) -> None:
+        """Like `MemoTable.put`, but the entry is only in memory until `write`."""
+        memo._remember([entry])
+        self._held[memo].append((entry, current_origin.get()))
+
+    def write(self) -> None:
+        while self._held:
+            memo, held = self._held.popitem()
+            if memo._rows is not None:
+                memo._rows.put_each(held)
+                memo._drop_unshared(entry for entry, _ in held)

@@ -15,6 +15,7 @@ from continuum.concurrency import Cancellation
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.lookup import Hit, Miss
 from continuum.sites import call_site
+from continuum.tiers.memo import PendingReplies
 from continuum.wire.api import MALFORMED, Json
 from continuum.wire.embeddings import Embeddings
 from continuum.wire.endpoints import finished
@@ -80,8 +81,16 @@ class Batch:
         if parts is None:
             raise NotAReply("the provider failed, or sent no vector for an input")
         seconds = (time.perf_counter() - self._sent_at) / len(sent)
-        for key, miss in reversed(self._misses.items()):  # the one that others wait for is last
-            self._replies[key] = miss.commit(replace(finished(parts[key]), seconds=seconds))
+        (first, awaited), *others = self._misses.items()
+        pending = PendingReplies()
+        try:
+            for key, miss in reversed(others):
+                miss.write_with(pending)
+                self._replies[key] = miss.commit(replace(finished(parts[key]), seconds=seconds))
+        finally:
+            pending.write()
+        # Last, as equal batches wait for it.
+        self._replies[first] = awaited.commit(replace(finished(parts[first]), seconds=seconds))
         self._misses = {}
 
     def result(self) -> tuple[list[tuple[bytes, bytes]], bytes]:

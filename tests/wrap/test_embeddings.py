@@ -10,10 +10,12 @@ import httpx
 import ollama
 import openai
 import pytest
+from sqlalchemy import Engine, event
 
-from continuum import CacheMiss
+from continuum import CacheMiss, Session
 from tests.support.providers import KEY, Turn, until
 from tests.support.serving import serving
+from tests.support.stores import problems, sql
 
 
 def vector(one):
@@ -134,6 +136,35 @@ def test_a_failure_stores_nothing_and_a_short_reply_is_asked_for_whole(embed, pr
         embed(["a", "b"])
     assert len(embed(["a", "b"]).data) == 2
     assert [seen.body["input"] for seen in provider.seen[1:]] == [["b"], ["b"], ["a", "b"]]
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_a_large_batch_is_stored_in_a_few_commits_before_it_returns(
+    tmp_path, provider, monkeypatch, is_forgotten
+):
+    def forget_and_answer(seen):
+        with Session.open(db) as other:
+            other.forget(namespace="" if is_forgotten else "another")
+        commits.clear()
+        return answer(seen)
+
+    def count(connection):
+        commits.append(connection)
+
+    monkeypatch.setattr("continuum.store.rows.history.DELAY_SECONDS", 600)
+    db, commits, provider.rule = tmp_path / "batch.db", [], forget_and_answer
+    texts = [f"{number} " * 80 for number in range(300)]
+    with Session.open(db) as session:
+        client = session.wrap(openai.OpenAI(base_url=provider.url, api_key=KEY))
+        event.listen(Engine, "commit", count)
+        try:
+            made = client.embeddings.create(model="e", input=texts)
+        finally:
+            event.remove(Engine, "commit", count)
+        assert sql(db, "SELECT count(*) FROM replies") == [(0 if is_forgotten else 300,)]
+        assert 0 < len(commits) <= 4 and problems(db) == []
+        assert client.embeddings.create(model="e", input=texts).data == made.data
+    assert len(provider.seen) == 1 + is_forgotten
 
 
 def test_a_replay_serves_stored_inputs_in_any_batch_and_sends_none(embed, session, provider):
