@@ -80,16 +80,31 @@ def test_a_slow_provider_is_no_stalled_client(impatient, session, provider):
         assert slow.result().status_code == 200
 
 
-def test_a_client_that_stops_reading_loses_its_place(impatient, session, provider):
-    provider.script = [Turn(text="a" * 2 * 10**7)]
+def test_a_client_that_stops_reading_loses_its_place(session, provider, monkeypatch):
+    """Only the wait for a reader is short, so that no slow request runs into another deadline."""
+
+    def pause_writing(connection, pause=running._Connection.pause_writing):
+        with monkeypatch.context() as patch:
+            patch.setattr(running, "CLIENT_SECONDS", 0.05)
+            pause(connection)
+
+    def status():
+        return other.post(f"{url}/chat/completions", json=ASK).status_code
+
+    for module in (requests, running):
+        monkeypatch.setattr(module, "CLIENT_SECONDS", 3600)
+    monkeypatch.setattr(running._Connection, "pause_writing", pause_writing)
+    provider.script = [Turn(text="a" * 2 * 10**7, hold=(hold := threading.Event()))]
     body = json.dumps(ASK | {"stream": True, "temperature": 1}).encode()
     with (
         serving(session, upstream=provider.url, max_requests=1) as url,
         connect(url, POST % len(body) + body),
-        httpx2.Client() as other,
+        httpx2.Client(timeout=300) as other,
     ):
-        until(lambda: provider.seen)
-        until(lambda: other.post(f"{url}/chat/completions", json=ASK).status_code == 200)
+        until(lambda: provider.seen, 300)
+        assert status() == 429
+        hold.set()
+        until(lambda: status() == 200, 300)
 
 
 @pytest.mark.parametrize("way", ["served", "proxied"])
