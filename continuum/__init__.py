@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from continuum.tiers.memo import MemoTable
     from continuum.tiers.memory_graph import Memory, MemoryGraphStore
     from continuum.tiers.semantic import EmbeddingProvider, EntailmentVerifier, SemanticCacheIndex
+    from continuum.unordered import Unordered
     from continuum.wrap.blocks import StepBlock
 
 __version__ = "0.1.0"
@@ -84,6 +85,7 @@ __all__ = [
     "Stream",
     "Tier",
     "TierLookup",
+    "Unordered",
     "disable",
     "enable",
 ]
@@ -111,6 +113,7 @@ _EXPORTS = {
     "tiers.memo": "MemoTable",
     "tiers.memory_graph": "Memory MemoryGraphStore",
     "tiers.semantic": "EmbeddingProvider EntailmentVerifier SemanticCacheIndex",
+    "unordered": "Unordered",
     "wrap.blocks": "StepBlock",
 }
 """Each is imported when first used: every process under `continuum exec` imports this package."""

@@ -16,6 +16,9 @@ from continuum.spending import format_costs
 
 Message = dict[str, Any]
 
+REWRITTEN = "the chat template"
+"""Begins the reason, in a lookup's detail, where that is what ended the cached prefix."""
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -162,6 +165,10 @@ class ReuseStepRecord(_Explainable):
     """What the provider's own cache took off `cost`, less its surcharge on writes."""
     call_site: str = ""
     """Where the user's code made a wrapped call, as "agent.py:12 in plan"."""
+    order: list[list[int]] | None = None
+    """For each `Unordered`, the places of its texts as the model read them for this reply."""
+    prefetched_tokens: int = 0
+    """Of `prefix_hit_len`, those that a prefetch had computed. They are not in `tokens_saved`."""
 
     @property
     def cache_hit(self) -> bool:
@@ -202,6 +209,12 @@ class ReuseStepRecord(_Explainable):
             lines += [f"{tier}: not attached" for tier in Tier if tier not in checked]
         if self.drafted_tokens:
             lines.append(f"drafts: {self.accepted_tokens} of {self.drafted_tokens} tokens accepted")
+        if self.prefetched_tokens:
+            lines.append(f"prefetched: {self.prefetched_tokens} tokens, skipped but not saved")
+        if self.order:
+            lines.append(
+                "unordered texts were sent in the order " + "; ".join(map(str, self.order))
+            )
         if self.call_site:
             lines.append(f"called at {self.call_site}")
         if self.cost is not None:
@@ -226,6 +239,7 @@ _NUM_NAMED = _STEP_FIELDS.index("usage")
 """The store deflates the names of format 1 away. A lone record has its other fields as a list."""
 _NAMED, _LISTED = _STEP_FIELDS[:_NUM_NAMED], _STEP_FIELDS[_NUM_NAMED:]
 _named_values, _listed_values = attrgetter(*_NAMED), attrgetter(*_LISTED)
+_LISTED_DEFAULTS = _listed_values(ReuseStepRecord())
 
 
 def dump_steps(steps: list[ReuseStepRecord]) -> bytes:
@@ -237,7 +251,7 @@ def dump_steps(steps: list[ReuseStepRecord]) -> bytes:
 
 def _compact(step: ReuseStepRecord) -> dict[str, Any]:
     values, more = dict(zip(_NAMED, _named_values(step), strict=True)), [*_listed_values(step)]
-    while more and more[-1] in (None, ""):
+    while more and more[-1] == _LISTED_DEFAULTS[len(more) - 1]:
         more.pop()
     return values | {"+": more}
 

@@ -13,6 +13,8 @@ from continuum.policy import ReusePolicy
 from continuum.stored import StoredReply
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from continuum.context import ContextCacheRequest, KVCacheIndex, Lease, StateSpec
 
 UNKNOWN = "\ufdd0"
@@ -98,6 +100,8 @@ class Finished:
     seconds_saved: float = 0.0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    prefetched_tokens: int = 0
+    """Of those skipped, how many a prefetch had computed for this call."""
 
 
 Events = Generator[Delta | Finished, None, None]
@@ -127,8 +131,33 @@ class Backend(Protocol):
         return
 
 
+class EngineBackend(Backend):
+    """One that has its models' tokenizers and state in this process."""
+
+    @abstractmethod
+    def count_tokens(self, request: Request, context: Context) -> int:
+        """Of the prompt, even if that is too long for the model."""
+
+    @abstractmethod
+    def has_start(self, request: Request, context: Context) -> bool:
+        """Whether a foreseen request is cached as far as it is known. It is as light as `probe`."""
+
+    @abstractmethod
+    def prefetch(
+        self,
+        request: Request,
+        context: Context,
+        on_computed: Callable[[int], object],
+        min_tokens: int,
+    ) -> Future[int]:
+        """Computes a foreseen request while idle, unless fewer than `min_tokens` are lacking."""
+
+
 class HostedBackend(Backend):
     """One for a provider, not all of whose replies may be stored."""
+
+    least_reply_tokens = 16
+    """The `max_tokens` of a call that is only to fill the provider's cache."""
 
     @abstractmethod
     def rests_on_state(self, model: str, request: dict[str, Any]) -> bool:

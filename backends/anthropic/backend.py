@@ -33,6 +33,7 @@ class AnthropicBackend(RemoteBackend):
     """
 
     _api = MESSAGES
+    least_reply_tokens = 0
 
     def __init__(
         self,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from os import PathLike
 from typing import TYPE_CHECKING
 
@@ -17,16 +19,17 @@ from continuum.context import PAGE_TOKENS, StateSpec
 from continuum.context.gdn import resolve_gdn_settings
 from continuum.errors import InvalidRequest
 from continuum.extras import require
-from continuum.keys import digest, pack_tokens, unpack_tokens
+from continuum.keys import common_prefix_len, digest, pack_tokens, unpack_tokens
 from continuum.policy import ReusePolicyKind
-from continuum.protocols import Backend, Context, Events, Facts, Probe
+from continuum.protocols import Context, EngineBackend, Events, Facts, Probe
 from continuum.sizes import check_count
+from continuum.tiers.layers import CONTINUED
 
 if TYPE_CHECKING:
     from continuum.backends.local.model import LocalModel
 
 
-class LocalBackend(Backend):
+class LocalBackend(EngineBackend):
     """Runs a hub name (`org/model`, or `org/model@revision`), a folder or a GGUF file.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N", and `kernels` "auto", "cpu" (C), "triton" or
@@ -103,7 +106,7 @@ class LocalBackend(Backend):
         seq = model.prepare(request, context, self.threads)
         kind = model.executor.state_kind()
         seq.prompt_ids = kind.pack() + pack_tokens(seq.keyed_history)
-        return model.start(seq, self._spec(kind, context))
+        return model.with_causes(model.start(seq, self._spec(kind, context)), request, seq)
 
     def probe(self, model: str, prompt: Request | bytes, context: Context) -> Probe:
         kind: StateKind | None
@@ -114,6 +117,9 @@ class LocalBackend(Backend):
             loaded = self._model(model, context)
             kind = loaded.executor.known_state_kind
             tokens = tuple(loaded.prompts.encode(prompt).keyed_ids)
+        return self._probe(kind, tokens, context)
+
+    def _probe(self, kind: StateKind | None, tokens: tuple[int, ...], context: Context) -> Probe:
         if kind is None or not kind.is_reusable:
             return Probe(len(tokens), miss=Reason.NOT_APPLICABLE if kind else Reason.NOT_NEEDED)
         spec, lengths = self._spec(kind, context), [(0, 0)]
@@ -124,6 +130,35 @@ class LocalBackend(Backend):
                 lengths.append(context.layers.probe(spec, context.namespace, tokens))
         matched_len, usable_len = map(max, zip(*lengths, strict=True))
         return Probe(len(tokens), matched_len, usable_len, spec.hybrid)
+
+    def count_tokens(self, request: Request, context: Context) -> int:
+        return self._model(request.model, context).count_tokens(request)
+
+    def has_start(self, request: Request, context: Context) -> bool:
+        model = self._model(request.model, context)
+        tokens = model.known_tokens(request)
+        found = self._probe(model.executor.state_kind(), tuple(tokens), context)
+        return found.matched_len >= max(1, len(tokens) - 1)  # the last may join what follows
+
+    def prefetch(
+        self,
+        request: Request,
+        context: Context,
+        on_computed: Callable[[int], object],
+        min_tokens: int,
+    ) -> Future[int]:
+        model = self._model(request.model, context)
+        if not (kind := model.executor.state_kind()).is_reusable:
+            raise InvalidRequest(f"the state of {request.model!r} cannot be kept, or prefetched")
+        known, done = model.known_tokens(request), Future[int]()
+        usable_len = self._probe(kind, (*known, *CONTINUED), context).usable_len
+        if known and len(known) - usable_len < min_tokens:
+            done.set_result(0)
+        else:
+            seq = model.prepare(request, context, self.threads)
+            end = common_prefix_len(known, seq.keyed_history[:-1])
+            model.prefetch(seq, self._spec(kind, context), end, on_computed, done)
+        return done
 
     def foresee(self, model: str, context: Context) -> None:
         # Until a step has had to compute, the coming ones may all be stored replies too.

@@ -82,6 +82,9 @@ def serve(
     max_cost: MaxCostOption = None,
     prompt_cache: PromptCacheOption = False,
     chat_template: ChatTemplateOption = None,
+    prefetch: Annotated[
+        bool, typer.Option(help="Prefill a thinking model's next turn while idle.")
+    ] = True,
 ) -> None:
     """Serve models, or a caching proxy, behind the providers' APIs."""
     require(
@@ -102,6 +105,7 @@ def serve(
         max_body_bytes=parse_size(max_body, "--max-body"),
         max_requests=max_requests,
         ttl=ttl,
+        prefetch=prefetch,
     )
     with (
         server.listen(settings, host, port) as listener,

@@ -175,13 +175,14 @@ class ContextCacheRequest:
                 slot.reserve_capture(position)
             return max((at for at in slot.captures if at <= num_tokens), default=0)
 
-    def next_prefill_step(self, index: int) -> tuple[int, GdnCachePlan]:
-        """Where the next chunk of the prompt ends, and its plan."""
+    def next_prefill_step(self, index: int, limit: int | None = None) -> tuple[int, GdnCachePlan]:
+        """Where the next chunk of the prompt ends, at `limit` or before, and its plan."""
         slot = self._idle_slot("next_prefill_step", index)
         if slot.length == slot.prompt_len:
             raise LifecycleError("next_prefill_step: the whole prompt has been computed")
-        slot.step_end, capture_at = slot.plan.step(slot.length, slot.captures)
-        return slot.step_end, slot.gdn_plan(capture_at)
+        end, capture_at = slot.plan.step(slot.length, slot.captures)
+        slot.step_end = end = min(end, limit or end)
+        return end, slot.gdn_plan([at for at in capture_at if at <= end])
 
     def commit_prefill_step(self, index: int, common_state_length: int | None = None) -> None:
         """The chunk has been computed. It becomes findable, as far as a draft has kept up."""
@@ -193,6 +194,13 @@ class ContextCacheRequest:
         with self.coordinator.lock:
             slot.advance(slot.step_end)
             slot.publish(self._limit(slot, common_state_length))
+
+    def stop_prefill(self, index: int) -> None:
+        """After a step: publishes the state so far, for another request to go on from. Finishes."""
+        slot = self._idle_slot("stop_prefill", index)
+        with self.coordinator.lock:
+            self._publish(slot, slot.length, is_finished=True)
+        self.finish()
 
     def complete_prefill(
         self, context: DecodeContext, common_state_lengths: Sequence[int] | None = None

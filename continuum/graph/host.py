@@ -25,6 +25,8 @@ class LlmWork(NamedTuple):
     forecast: Callable[[], Sequence[Outline]]
     on_dispatch: Callable[[], object]
     """To be called once the call has its place in line, so that calls keep the graph's order."""
+    waiting: Callable[[], Mapping[str, Outline]] = dict
+    """By path, the calls to come that are known in full."""
 
 
 class Host(Protocol):

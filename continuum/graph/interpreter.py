@@ -24,6 +24,7 @@ from continuum.graph.nodes import (
     Prompt,
     Recall,
     Tool,
+    as_text,
     nodes_in,
     substitute,
 )
@@ -32,6 +33,8 @@ from continuum.graph.work import journalled, run_tool
 from continuum.keys import digest
 
 FORECAST_NODES = 32
+WAITING_NODES = 512
+"""How far ahead the order of unordered texts looks."""
 
 
 def run_graph(
@@ -80,6 +83,8 @@ class _Run:
         )
         """For each node of this run, the keys of the replies that its value comes from."""
         self._coming: dict[Llm, None] = {}
+        self._ready: dict[Llm, Outline] = {}
+        """Those that only wait for their turn."""
         self._scheduler = Scheduler(self._evaluate, host, partial(host.foresee, self._forecast))
         self._values = self._scheduler.values
 
@@ -132,13 +137,13 @@ class _Run:
         yield from self._need(node, node.needs())
         match node:
             case Prompt():
-                return "".join(prompts.render_parts(node, self._values.__getitem__))
+                return prompts.render(node, self._values.__getitem__)
             case Llm():
                 return (yield self._llm(node))
             case Tool():
                 return (yield self._tool(node))
             case Recall():
-                query = prompts.as_text(self._resolve(node.query))
+                query = as_text(self._resolve(node.query))
                 recall = partial(self._host.recall, query, node.k)
                 found = yield Work(
                     lambda _: journalled(self._host, self._run_id, node, query, recall)
@@ -155,6 +160,7 @@ class _Run:
     def _llm(self, node: Llm) -> Work:
         messages = prompts.messages_of(node, self._values.__getitem__)
         options = self._resolve(node.options)
+        self._ready[node] = messages, options
 
         def forecast() -> list[Outline]:
             # Its own template comes first: later runs will share the fixed text.
@@ -162,8 +168,11 @@ class _Run:
 
         def call(on_dispatch: Callable[[], object]) -> Any:
             self._coming.pop(node, None)
+            self._ready.pop(node, None)
             frame, sources = prompts.frame_of(node, self._values.__getitem__), self._sources[node]
-            work = LlmWork(node.name, messages, options, frame, sources, forecast, on_dispatch)
+            work = LlmWork(
+                node.name, messages, options, frame, sources, forecast, on_dispatch, self._waiting
+            )
             asked = (messages, {name: value for name, value in options.items() if name != "accept"})
             return journalled(self._host, self._run_id, node, asked, partial(self._host.call, work))
 
@@ -231,6 +240,9 @@ class _Run:
     def _forecast(self) -> list[Outline]:
         """Called from other threads, and only when a backend has a use for it."""
         return self._outlines(islice(self._coming.copy(), FORECAST_NODES), self._values)
+
+    def _waiting(self) -> dict[str, Outline]:
+        return {node.name: own for node, own in islice(self._ready.copy().items(), WAITING_NODES)}
 
     def _outlines(self, nodes: Iterable[Llm], known: Mapping[Node, Any]) -> list[Outline]:
         outlines: list[Outline] = []

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from continuum.errors import InvalidRequest, warn
+from continuum.unordered import Pending, Unordered, is_unordered
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class Node(Pending):
     name: str
     """Its path, which is unique in a run: `summaries[2]/summary` in item 2 of a map."""
     origin: bytes
@@ -120,7 +122,7 @@ def nodes_in(value: Any) -> Iterator[Node]:
         value = waiting.pop()
         if isinstance(value, Node):
             yield value
-        elif type(value) in (list, tuple, dict) and id(value) not in seen:
+        elif type(value) in (list, tuple, dict, Unordered) and id(value) not in seen:
             seen.add(id(value))
             waiting += reversed(value.values() if isinstance(value, dict) else value)
 
@@ -131,6 +133,28 @@ def substitute(value: Any, value_of: Callable[[Node], Any]) -> Any:
         return value_of(value)
     if next(nodes_in(value), None) is None:
         return value
+    if isinstance(value, Unordered):
+        return Unordered(_texts(substitute(value["texts"], value_of)), value["separator"])
     if isinstance(value, dict):
         return {key: substitute(item, value_of) for key, item in value.items()}
     return type(value)(substitute(item, value_of) for item in value)
+
+
+def _texts(items: Iterable[Any]) -> Iterator[str | Node]:
+    """A node in an `Unordered` may stand for several texts, as a search or a map does."""
+    for item in items:
+        if isinstance(item, list | tuple | Unordered):
+            yield from _texts(item["texts"] if isinstance(item, Unordered) else item)
+        else:
+            yield item if isinstance(item, Node) else as_text(item)
+
+
+def as_text(value: Any) -> str:
+    """A reply is its text, a list its items with blank lines between, and a dict is JSON."""
+    if isinstance(value, list | tuple):
+        return "\n\n".join(map(as_text, value))
+    if is_unordered(value):
+        return str(value["separator"].join(value["texts"]))
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)

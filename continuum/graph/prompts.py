@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-import json
 import string
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
 from continuum.calls import Reply
 from continuum.errors import InvalidRequest
-from continuum.graph.nodes import Llm, Node, Prompt, substitute
+from continuum.graph.nodes import Llm, Node, Prompt, as_text, substitute
 from continuum.protocols import UNKNOWN
+from continuum.unordered import is_unordered
+
+
+class OpenText(str):
+    """A prompt with unordered texts in it. As a string it has them as given; a call may choose."""
+
+    pieces: list[Any]
+
+    def __new__(cls, pieces: list[Any]) -> Self:
+        text = super().__new__(cls, "".join(map(as_text, pieces)))
+        text.pieces = pieces
+        return text
+
+    def __getnewargs__(self) -> tuple[list[Any]]:  # type: ignore[override]
+        return (self.pieces,)
 
 
 def parse_template(name: str, template: str) -> tuple[tuple[str, str | None, str], ...]:
@@ -28,13 +42,29 @@ def parse_template(name: str, template: str) -> tuple[tuple[str, str | None, str
     return tuple((text, slot, spec or "") for text, slot, spec, _ in parts)
 
 
-def as_text(value: Any) -> str:
-    """A reply is its text, a list its items with blank lines between, and a dict is JSON."""
-    if isinstance(value, list | tuple):
-        return "\n\n".join(map(as_text, value))
-    if isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+def _pieces(value: Any) -> Iterator[Any]:
+    """`as_text`, in pieces, of which the unordered ones are left as they are."""
+    if isinstance(value, OpenText):
+        yield from value.pieces
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from ["\n\n"] * bool(index)
+            yield from _pieces(item)
+    else:
+        yield dict(value) if is_unordered(value) else as_text(value)
+
+
+def _joined(pieces: list[Any]) -> str:
+    return OpenText(pieces) if any(map(is_unordered, pieces)) else "".join(pieces)
+
+
+def _content(value: Any) -> str | list[Any]:
+    text = _joined([*_pieces(value)])
+    return text.pieces if isinstance(text, OpenText) else text
+
+
+def render(prompt: Prompt, value_of: Callable[[Node], Any]) -> str:
+    return _joined([piece for text in render_parts(prompt, value_of) for piece in _pieces(text)])
 
 
 def render_parts(prompt: Prompt, value_of: Callable[[Node], Any]) -> list[str]:
@@ -42,22 +72,24 @@ def render_parts(prompt: Prompt, value_of: Callable[[Node], Any]) -> list[str]:
     texts = []
     for text, slot, spec in prompt.parts:
         value = "" if slot is None else substitute(prompt.slots[slot], value_of)
-        is_number = spec and isinstance(value, int | float)
-        texts += [
-            text,
-            value if value is UNKNOWN else format(value if is_number else as_text(value), spec),
-        ]
+        if value is UNKNOWN or not spec:
+            value = _joined([*_pieces(value)])
+        elif any(map(is_unordered, _pieces(value))):
+            raise InvalidRequest(f"the slot {slot!r} is unordered, and so takes no format")
+        else:
+            value = format(value if isinstance(value, int | float) else as_text(value), spec)
+        texts += [text, value]
     return texts
 
 
 def messages_of(node: Llm, value_of: Callable[[Node], Any]) -> list[Any]:
     system, prompt = substitute(node.system, value_of), substitute(node.prompt, value_of)
-    head = [] if system is None else [{"role": "system", "content": as_text(system)}]
+    head = [] if system is None else [{"role": "system", "content": _content(system)}]
     items = _flattened(prompt) if isinstance(prompt, list | tuple) else []
     if not any(isinstance(item, Mapping) and "role" in item for item in items):
         if isinstance(node.prompt, list | tuple):
             return [*head, *items]  # meant as messages: the call will say what is wrong with them
-        return [*head, {"role": "user", "content": as_text(prompt)}]
+        return [*head, {"role": "user", "content": _content(prompt)}]
     return [*head, *map(_message, items)]
 
 
@@ -69,16 +101,19 @@ def _flattened(items: list[Any] | tuple[Any, ...]) -> list[Any]:
 def _message(item: Any) -> Any:
     if isinstance(item, Reply):
         return item.message
-    if not isinstance(item, Mapping) or isinstance(content := item.get("content"), str | None):
+    content = item.get("content") if isinstance(item, Mapping) else None
+    if isinstance(content, str | None) and not isinstance(content, OpenText):
         return item
     if (
         isinstance(content, list)
         and content
         and all(isinstance(p, Mapping) and "type" in p for p in content)
     ):
-        parts = [{**p, "text": as_text(p["text"])} if "text" in p else p for p in content]
+        parts = [{**p, "text": _content(p["text"])} if "text" in p else p for p in content]
         return {**item, "content": parts}
-    return {**item, "content": as_text(content)}
+    if isinstance(content, list) and any(map(is_unordered, content)):  # as in any other call
+        return {**item, "content": [piece for each in content for piece in _pieces(each)]}
+    return {**item, "content": _content(content)}
 
 
 def frame_of(node: Llm, value_of: Callable[[Node], Any]) -> tuple[str, str] | None:
@@ -102,7 +137,7 @@ def outline(node: Llm, known: Mapping[Node, Any]) -> list[Any]:
 
     def value_of(source: Node) -> Any:
         if source not in known and isinstance(source, Prompt):
-            return "".join(render_parts(source, value_of))
+            return render(source, value_of)
         return known.get(source, UNKNOWN)
 
     messages = messages_of(node, value_of)

@@ -17,6 +17,8 @@ from functools import reduce
 from typing import Any
 
 from continuum.calls import Reply, dump_steps, load_steps
+from continuum.graph.prompts import OpenText
+from continuum.unordered import Unordered
 
 
 class Unstorable(Exception):
@@ -74,6 +76,10 @@ def _encode(value: Any) -> Any:
         return ["dict", *([_encode(key), _encode(item)] for key, item in value.items())]
     if kind in _AS_TEXT:
         return [kind.__name__, _AS_TEXT[kind][0](value)]
+    if kind is Unordered:
+        return ["Unordered", value["texts"], value["separator"]]
+    if kind is OpenText:
+        return ["OpenText", _encode(value.pieces)]
     if kind is Reply:
         return ["Reply", value.to_json().decode(), dump_steps([value.step]).decode()]
     numpy = sys.modules.get("numpy")
@@ -95,6 +101,10 @@ def _decode(encoded: Any) -> Any:
     match encoded:
         case ["dict", *pairs]:
             return {_decode(key): _decode(item) for key, item in pairs}
+        case ["Unordered", texts, separator]:
+            return Unordered(texts, separator)
+        case ["OpenText", pieces]:
+            return OpenText(_decode(pieces))
         case ["Reply", payload, step]:
             reply = Reply.from_json(payload)
             [reply.step] = load_steps(step)

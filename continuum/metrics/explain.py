@@ -11,7 +11,7 @@ from typing import Protocol
 
 import orjson
 
-from continuum.calls import ReuseStepRecord
+from continuum.calls import REWRITTEN, ReuseStepRecord
 from continuum.concurrency import ForkSafe
 from continuum.metrics.differences import distance, first_difference
 from continuum.scope import Scope
@@ -106,6 +106,9 @@ def _comparison(own: LoggedStep, earlier: Iterable[LoggedStep]) -> list[str]:
     if nearest.model != own.model:
         is_same_name = nearest.step.model == own.step.model
         lines.append(f"its model was {'another version of ' * is_same_name}{nearest.step.model}")
+    for lookup in own.step.lookups:
+        if (at := lookup.detail.find(REWRITTEN)) >= 0:  # the messages are not to blame
+            return [*lines, f"cause: {lookup.detail[at:]}; prefetch=True does that work while idle"]
     difference = first_difference(orjson.loads(own.request), orjson.loads(nearest.request))
     return [
         *lines,
@@ -116,6 +119,6 @@ def _comparison(own: LoggedStep, earlier: Iterable[LoggedStep]) -> list[str]:
 def _cost(step: ReuseStepRecord) -> list[str]:
     if step.served_by != "backend":
         return []
-    computed = step.total_tokens - step.tokens_saved
+    computed = step.total_tokens - step.tokens_saved - step.prefetched_tokens
     where = f", from token {step.prefix_hit_len} on," if step.prefix_hit_len else ""
     return [f"cost: {computed} prompt tokens{where} and {step.output_tokens} output tokens"]

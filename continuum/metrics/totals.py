@@ -55,6 +55,8 @@ class ReuseMetrics(ForkSafe):
             self._steps.clear()
             self.total_lookups = self.total_hits = self.run_count = 0
             self.total_tokens_saved = self.total_tokens_processed = 0
+            self.total_tokens_prefetched = 0
+            """They are among those processed."""
             self.money = Money()
             self.reasons: Counter[tuple[Tier, Reason]] = Counter()
             """How often each tier gave each reason."""
@@ -65,10 +67,18 @@ class ReuseMetrics(ForkSafe):
             self.total_lookups += 1
             self.total_hits += step.hit
             self.total_tokens_saved += step.tokens_saved
-            self.total_tokens_processed += step.total_tokens - step.tokens_saved
+            self.total_tokens_processed += (
+                step.total_tokens - step.tokens_saved - step.prefetched_tokens
+            )
             self.money.add(step)
             for tier, reason, _ in step.lookups:
                 self.reasons[tier, reason] += 1
+
+    def count_prefetch(self, num_tokens: int, has_step: bool = False) -> None:
+        """As work done, whether or not a call will use it. A step counts its own."""
+        with self.lock:
+            self.total_tokens_prefetched += num_tokens
+            self.total_tokens_processed += 0 if has_step else num_tokens
 
     def count_run(self) -> None:
         with self.lock:
@@ -122,6 +132,8 @@ class ReuseMetrics(ForkSafe):
             ),
             ("prompt tokens saved", f"{saved:,} of {total:,} ({self.token_reduction_ratio():.1%})"),
         ]
+        if self.total_tokens_prefetched:
+            rows.append(("prompt tokens prefetched", f"{self.total_tokens_prefetched:,}"))
         if self.money.cost is not None:
             rows.append(("money", str(self.money)))
         return Summary(f"ReuseMetrics of {self.session_id!r}", rows)

@@ -11,6 +11,7 @@ import orjson
 from continuum.calls import HINTS, Reply, Request, ReuseStepRecord, has_seed, is_local
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, one_spelling
+from continuum.pipeline.documents import Documents, has_unordered
 from continuum.pipeline.ignoring import Ignored
 from continuum.pipeline.inputs import inline_images, is_plain_text, plain_format
 from continuum.policy import CacheMode
@@ -20,6 +21,7 @@ from continuum.wire.parts import links_media
 
 OWN_OPTIONS = frozenset(
     {"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream", "prompt_cache"}
+    | {"prefetch"}
 )
 _SESSION_OPTIONS = frozenset({"max_cost", "prices"})
 _CONNECTION_OPTIONS = frozenset(
@@ -69,6 +71,13 @@ class Call:
     """Those of the `step` blocks around it."""
     site: str = ""
     """Where the user's code made it."""
+    documents: Documents | None = None
+    """If it has unordered parts. `body` has them as given, until a miss has chosen their order."""
+    coming_documents: Callable[[], Sequence[Documents]] = tuple
+    """Those of the calls to this model that wait behind it in a graph."""
+    prefetch: bool = False
+    prefetches: bytes = b""
+    """If it is made only to fill a provider's cache: how the request that it is for will begin."""
 
     def request(self, draw: str | None = None) -> Request:
         body = orjson.loads(self.body)
@@ -147,7 +156,7 @@ def make_call(
         content = [*map(one_spelling, spelled)] if is_respelled else content
         keyed = ignored.without(theirs) if ignored else theirs
         call.keyed_body = canonical_request(kind, content, keyed)
-    return call
+    return call if is_text else _with_documents(call)
 
 
 def make_foreign_call(
@@ -170,6 +179,14 @@ def make_foreign_call(
     if foreign.kind == "embedding":
         call.name, call.is_embedding, call.is_sampled = ours.get("name", "embed"), True, False
         call.semantic, call.accept, call.draw = False, None, None
+    return _with_documents(call)
+
+
+def _with_documents(call: Call) -> Call:
+    if has_unordered(call.body):
+        call.documents = documents = Documents(call.body)
+        call.keyed_body = documents.as_sets(call.keyed_body)
+        call.body = orjson.dumps(documents.request(documents.given))
     return call
 
 
@@ -214,6 +231,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "cache": (lambda mode: mode in _MODES, f"one of {', '.join(_MODES)}"),
     "semantic": (lambda flag: isinstance(flag, bool), "True or False"),
     "prompt_cache": (lambda flag: isinstance(flag, bool), "True or False"),
+    "prefetch": (lambda flag: isinstance(flag, bool), "True or False"),
     "ttl": (lambda ttl: type(ttl) in (int, float) and 0 <= ttl < 1e12, "a number of seconds"),
     "accept": (callable, "a function of the Reply"),
     "draw": (lambda draw: type(draw) in (int, str), "an integer or text"),

@@ -14,7 +14,9 @@ from continuum.errors import ContinuumError, InvalidRequest
 from continuum.graph.host import LlmWork, Outline
 from continuum.keys import digest
 from continuum.metrics.observer import NodeEvent, RunEvent
+from continuum.pipeline.arranging import likely_request
 from continuum.pipeline.call import Call, make_call
+from continuum.pipeline.documents import Documents
 from continuum.pipeline.lookup import complete
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import make_context
@@ -45,6 +47,8 @@ class GraphHost:
         self._run = runtime.next_step_id()
         self._events: list[NodeEvent] = []
         self._listeners: dict[str, tuple[Backend, Context] | None] = {}
+        self._documents: dict[str, tuple[str, Documents | None]] = {}
+        """By path, a waiting call's model and unordered parts."""
 
     def _make_call(self, messages: list[Any], options: Mapping[str, Any]) -> Call:
         return make_call("messages", messages, {**self._defaults, **options}, self._namespace)
@@ -55,7 +59,22 @@ class GraphHost:
         call.frame, call.sources, call.run_origin = work.frame, work.sources, self._origin
         call.forecast = partial(self._requests, call.model, work.forecast)
         call.run, call.on_dispatch, call.records = self._run, work.on_dispatch, self._records
+        call.coming_documents = partial(self._coming_documents, call.model, work.waiting)
+        self._documents.pop(work.path, None)
         return complete(self._runtime, call, self.cancellation)
+
+    def _coming_documents(
+        self, model: str, waiting: Callable[[], Mapping[str, Outline]]
+    ) -> list[Documents]:
+        found = []
+        for path, outline in waiting().items():
+            with suppress(ContinuumError):
+                if (known := self._documents.get(path)) is None:
+                    call = self._make_call(*outline)
+                    known = self._documents[path] = call.model, call.documents
+                if known[0] == model and known[1]:
+                    found.append(known[1])
+        return found
 
     def _calls(self, forecast: Forecast) -> Iterator[Call]:
         for outline in forecast():
@@ -69,7 +88,7 @@ class GraphHost:
         for call in self._calls(forecast):
             with suppress(ContinuumError):
                 if call.model == model:
-                    requests.append(call.request())
+                    requests.append(likely_request(self._runtime, call))
         return requests
 
     def foresee(self, forecast: Forecast) -> None:

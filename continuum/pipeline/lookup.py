@@ -6,7 +6,7 @@ import weakref
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from continuum.calls import Reply
 from continuum.concurrency import Cancellation
@@ -48,6 +48,11 @@ class Miss:
         """The session's, and the call's namespace, if the call has asked for it."""
         call = self._step._call
         return (self._step._runtime.prompt_cache, call.namespace) if call.prompt_cache else None
+
+    def arranged(self, body: dict[str, Any], prompt_field: str) -> dict[str, Any] | None:
+        """A provider's request with text in place of its unordered parts; None if it has none."""
+        documents = self._step._call.documents
+        return documents.fill(body, prompt_field, self._step.arrange()) if documents else None
 
     def commit(self, outcome: Reply | Finished) -> Reply:
         """Stores and records the reply, and returns it as a later hit will."""

@@ -23,6 +23,8 @@ from continuum.metrics.totals import CacheStats, CacheTierStats, ReuseMetrics
 from continuum.pipeline.draws import DrawNumbers
 from continuum.pipeline.ignoring import Ignored
 from continuum.pipeline.models import ModelDirectory
+from continuum.pipeline.orders import SentOrders
+from continuum.pipeline.prefetched import Prefetched
 from continuum.pipeline.sampling import SampledCalls
 from continuum.policy import ReusePolicy
 from continuum.prices import GivenPrices, Prices
@@ -79,6 +81,9 @@ class Runtime(ForkSafe):
         self.in_flight = CallsInFlight()
         self.draws = DrawNumbers()
         self.prompt_cache = PromptCache()
+        self.orders, self.prefetched = SentOrders(), Prefetched()
+        self.token_counts: dict[bytes, int] = {}
+        """For `trim`, by a digest of what was counted."""
         self.store: Store | None = None
         self.history: History | None = None
         self.sampled, self.sampled_calls = "fresh", SampledCalls()

@@ -16,7 +16,10 @@ from continuum.errors import BackendError, InvalidRequest, Rejected, describe, w
 from continuum.keys import exact
 from continuum.metrics.money import find_price, set_costs
 from continuum.metrics.observer import FailureEvent, NodeEvent
+from continuum.pipeline.arranging import arrange, stored_arrangement
 from continuum.pipeline.call import Call
+from continuum.pipeline.next_turn import after_reply
+from continuum.pipeline.orders import Arrangement
 from continuum.pipeline.reasons import STATELESS, cache_miss, state_lookups
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.similar import Similar
@@ -68,6 +71,7 @@ class Step:
         self._outcome: Outcome | None = None
         self._lookups: dict[Tier, TierLookup] = {}
         self._parsed: tuple[StoredReply, Reply] | None = None
+        self._arrangement: Arrangement | None = None
 
     def look_up(self) -> Reply | None:
         runtime, call, is_replay = self._runtime, self._call, self._mode is CacheMode.ONLY
@@ -186,11 +190,19 @@ class Step:
         reply = parsed[1] if parsed and parsed[0] is entry else Reply.from_json(entry.reply)
         if self._backend and prompt:
             state = self._backend.probe(self._call.model.partition(":")[2], prompt, self._context)
+        if self._call.documents and tier is Tier.MEMO:
+            self._arrangement = stored_arrangement(self._runtime, self._call.documents, entry)
         step = self._new_record(reply, state, None)
         step.served_by, step.tokens_saved = str(tier), step.total_tokens
         step.seconds_saved = max(0.0, entry.seconds - step.seconds)
         self._file(reply)
         return self._succeed(reply)
+
+    def arrange(self) -> list[list[int]]:
+        """For a miss that is about to be sent: chooses the order of each unordered part."""
+        if self._arrangement is None:
+            self._arrangement = arrange(self._runtime, self._call, self._backend, self._context)
+        return self._arrangement.orders
 
     def submit(self, streams: bool) -> Events:
         self._cancellation.check()
@@ -198,6 +210,9 @@ class Step:
         # A backend may edit its request, and the tiers must file the reply under what was asked.
         is_needed_later = self._similar or self._runtime.memory_graph
         request = copy.deepcopy(self._request) if is_needed_later else self._request
+        if self._call.documents:
+            self.arrange()
+            request = self._call.request(self._draw)
         stored = None if self._mode is CacheMode.OFF else self._newest_replies
         context = self._context
         layers = self._runtime.layers if context.layers else None
@@ -231,6 +246,12 @@ class Step:
             self._runtime.drop_from_memory(forgotten)
         if objection:
             raise Rejected(f"accept refused the reply: {objection}", reply)
+        if (
+            self._call.prefetch
+            and self._mode.uses_state
+            and not (forgotten or self._call.prefetches)
+        ):
+            after_reply(self._runtime, self._backend, self._call.request(), reply, self._context)
         return self._succeed(reply)
 
     def end(self, error: BaseException | None = None) -> None:
@@ -240,6 +261,8 @@ class Step:
         if self.claim and self.claim.key:
             runtime.in_flight.release(self.claim)
         runtime.active.pop(self, None)
+        if self._arrangement:
+            self._arrangement.is_running = False
         has_ended, self._has_ended = self._has_ended, True
         if runtime.observer and not has_ended and isinstance(error, Exception):
             self._report(time.perf_counter() - self._began, None, error)
@@ -258,7 +281,11 @@ class Step:
             self._runtime.metrics.count_run()
         if self._runtime.observer:
             self._report(reply.step.seconds, reply.step, None)
-        if reply.finish_reason == "length" and _has_only_thought(reply):
+        if (
+            reply.finish_reason == "length"
+            and _has_only_thought(reply)
+            and not self._call.prefetches
+        ):
             warn(
                 f"{self._call.model} spent all its tokens thinking, so its reply has no text; "
                 "raise max_tokens"
@@ -332,14 +359,26 @@ class Step:
             call_site=call.site,
         )
         if ran:
-            step.prefix_hit_len = step.tokens_saved = skipped
+            step.prefetched_tokens = ran.prefetched_tokens + self._prefetched(step, skipped)
+            step.prefix_hit_len, step.tokens_saved = skipped, skipped - step.prefetched_tokens
             step.tokens_sent = step.total_tokens - skipped * ran.sends_suffix_only
             step.compute_steps, step.seconds_saved = ran.compute_steps, ran.seconds_saved
             step.drafted_tokens, step.accepted_tokens = ran.drafted_tokens, ran.accepted_tokens
+        if self._arrangement:
+            step.order = copy.deepcopy(self._arrangement.orders) or None
         if outcome := self._outcome:
             step.semantic_similarity = outcome.similarity
             step.semantic_source = outcome.source.step_id if outcome.source else ""
         return step
+
+    def _prefetched(self, step: ReuseStepRecord, skipped: int) -> int:
+        """At a provider. A prefetch itself saves nothing, whatever it finds there."""
+        runtime, call, owner = self._runtime, self._call, (self._identity, self._call.namespace)
+        if not call.prefetches:
+            return runtime.prefetched.use(owner, call.body, skipped)
+        runtime.prefetched.add(owner, call.prefetches, range(skipped, step.total_tokens))
+        runtime.metrics.count_prefetch(step.total_tokens - skipped, has_step=True)
+        return skipped
 
     def _file(self, reply: Reply) -> None:
         runtime, call, identity = self._runtime, self._call, self._identity

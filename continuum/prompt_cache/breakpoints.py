@@ -113,7 +113,9 @@ class Breakpoints(ForkSafe):
             fitting = (one for one in sorted(cached, reverse=True) if _may_cut(spans, one[0]))
             read, cuts = next(fitting, (0, ()))
             shared += [size for size, _ in seen]
-            if goes_on or (earlier and now - before.at < WARM_SECONDS):
+            if UNKNOWN in text:  # a prefetch, which the next request will share up to there
+                shared = [text.index(UNKNOWN)]
+            elif goes_on or (earlier and now - before.at < WARM_SECONDS):
                 shared.append(len(text))
             wanted = {self._boundary(text, spans, size, max(read, settled)) for size in set(shared)}
             marks = _choose(text, wanted, read)[: layout.max_marks]

@@ -1,28 +1,20 @@
-"""Stands in for a tokenizer: cuts a prompt into pieces of about a token each.
+"""Cuts a whole prompt into pieces of about a token each.
 
 Only what a model reads counts, and not how a format spells it: no ids, marks or JSON spacing.
 """
 
 from __future__ import annotations
 
-import re
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import orjson
 
+from continuum.pieces import MEDIA_TOKENS, PIECE
 from continuum.reporting.logs import Logged
 from continuum.reporting.scratch import Recent
 
-MEDIA_TOKENS = 1000
-"""For an image, a sound or a file, whatever its size."""
-
-_PIECE = re.compile(
-    r"[ _.(/'-]?(?:[A-Z]?[a-z]{1,11}|[A-Z]{1,4}(?![a-z]))|\d{1,3}"
-    r"| ?[!-/:-@\[-`{-~]{1,3}\n{0,2}|\s{1,16}(?!\S)"
-    r"| ?[\u0080-\u1fff]{1,4}| ?[\u3040-\u30ff]{1,2}|[\s\S]"
-)
 _MEDIA = frozenset({"image_url", "image", "input_audio", "file", "video_url"})
 _UNREAD = frozenset({"cache_control", "prompt_cache_breakpoint", "id", "tool_use_id", "call_id"})
 _ASSISTANT = ("<start>", "assistant", "<body>")
@@ -36,14 +28,14 @@ def _json_pieces(value: Any) -> Iterator[str]:
     """Their number does not depend on the order of the keys."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _PIECE.findall(name)
+            yield from PIECE.findall(name)
             yield from _json_pieces(item)
     elif isinstance(value, list):
         for item in value:
             yield from _json_pieces(item)
     else:
         is_whole = isinstance(value, float) and value.is_integer()
-        yield from _PIECE.findall(str(int(value) if is_whole else value))
+        yield from PIECE.findall(str(int(value) if is_whole else value))
     yield "<next>"
 
 
@@ -87,7 +79,7 @@ _KINDS = {"tool": _tool_pieces, "call": _call_pieces, "part": _part_pieces, "jso
 
 def _cut(key: str | tuple[str, bytes]) -> tuple[array[int], int]:
     if isinstance(key, str):
-        return _sized(_PIECE.findall(key))
+        return _sized(PIECE.findall(key))
     tokens, size_bytes = _sized(_KINDS[key[0]](orjson.loads(key[1])))
     return tokens, size_bytes + len(key[1])
 

@@ -113,6 +113,8 @@ class Calls:
         api = route.api if route.is_stored else None
         found = api and api.match(route.path)
         body = parse_body(content, found.groupdict()) if found else {}
+        if self._settings.prefetch and body.get("model") in self._settings.models:
+            session = session.using(prefetch=True)
         try:
             if api:
                 answer = await self._call(session, request, route, api, body, content)

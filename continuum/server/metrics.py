@@ -40,6 +40,7 @@ class Metrics(Collector):
             ("hits", "Calls that reused anything", totals.total_hits),
             ("tokens_saved", "Prompt tokens not computed", totals.total_tokens_saved),
             ("tokens_processed", "Prompt tokens computed", totals.total_tokens_processed),
+            ("tokens_prefetched", "Of those, computed while idle", totals.total_tokens_prefetched),
             ("cost_usd", "What the calls with a price cost", totals.total_cost or 0),
             ("cost_saved_usd", "What reuse spared", totals.total_cost_saved or 0),
             ("unpriced_calls", "Calls that are in no sum of money", totals.unpriced_calls),

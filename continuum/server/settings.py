@@ -57,6 +57,8 @@ class Settings:
     """Those whose pages may call."""
     has_tenants: bool = True
     """Whether each key has a namespace, and a forwarded one must still be valid to get hits."""
+    prefetch: bool = True
+    """Whether a local model reads each conversation, as its next turn will have it, while idle."""
 
     @cached_property
     def key_digests(self) -> frozenset[bytes]:

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from continuum.concurrency import Cancellation
+from continuum.errors import InvalidRequest
 from continuum.keys import digest
 from continuum.pipeline.call import Foreign
+from continuum.pipeline.documents import MENTION
 from continuum.pipeline.lookup import Miss
 from continuum.pipeline.streams import in_thread
 from continuum.prompt_cache import Plan
@@ -26,7 +28,7 @@ class Sending:
         self.asks_usage = asks_usage and not self._is_signed
         """The record and a later plain hit need the usage."""
         self._plan: Plan | None = None
-        self._is_marked = False
+        self._is_marked = self._is_arranged = False
 
     def _given(self) -> Json:
         """Not by orjson, which would round a very large integer."""
@@ -34,6 +36,13 @@ class Sending:
         return body
 
     def _make_plan(self, miss: Miss, foreign: Foreign) -> None:
+        if MENTION in self._content and (
+            body := miss.arranged(self._given(), self._api.prompt_field)
+        ):
+            if self._is_signed:
+                raise InvalidRequest("a signed request cannot be changed, so it takes no Unordered")
+            self._content, self._is_arranged = _dumped(body), True
+            self._body = body
         if found := miss.prompt_cache:
             cache, namespace = found
             model, owner = foreign.model.partition(":")[2], digest(namespace, str(foreign.backend))
@@ -49,7 +58,7 @@ class Sending:
             self._plan.wait(miss.cancellation)
 
     async def aprepare(self, miss: Miss, foreign: Foreign) -> None:
-        if miss.prompt_cache:
+        if miss.prompt_cache or MENTION in self._content:
             await in_thread(lambda: self._make_plan(miss, foreign), Cancellation(), "commit")
         if self._plan:
             await self._plan.await_turn()
@@ -62,7 +71,7 @@ class Sending:
         self._is_marked, self.asks_usage = bool(changes), asking is not None
         if asking:
             changes = changes | {n: v for n, v in asking.items() if v is not self._body.get(n)}
-        return _dumped(self._given() | changes) if changes else None
+        return _dumped(self._given() | changes) if changes or self._is_arranged else None
 
     def tries_again(self, status: int, content: bytes) -> bool:
         """Of a response that was read whole."""

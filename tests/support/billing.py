@@ -35,3 +35,10 @@ def billing(seen, usage=None):
 def costs(step):
     figures = step.cost, step.cost_saved, step.cache_discount
     return tuple(figure and round(figure, 9) for figure in figures)
+
+
+def billed(cache, seen):
+    """The usage of a request at `benchmarks.billing.Cache`, which it then writes to."""
+    usage, keys = cache.read(seen.body)
+    cache.write(keys)
+    return usage

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from continuum.backends.local.engine.idle import IdleWork, Prefill
 from continuum.backends.local.engine.prefetch import Prefetcher
 from continuum.backends.local.engine.scheduler import Scheduler
 from continuum.backends.local.engine.sequence import Sequence
@@ -17,6 +18,9 @@ from continuum.protocols import Context
 
 WAIT_FOR_ROOM_SECONDS = 0.005
 """Room that another engine holds is freed without a word to this one."""
+
+Item = Sequence | Prefill | Context
+"""A call, work for idle times, or the context of a changed forecast."""
 
 _live: set[Engine] = set()
 
@@ -37,6 +41,7 @@ class Engine:
         self,
         scheduler: Scheduler,
         prefetcher: Prefetcher,
+        idle: IdleWork,
         make_runner: Callable[[], Runner],
         speed: PrefillSpeed,
         lock: threading.RLock,
@@ -45,15 +50,15 @@ class Engine:
         """`lock` guards the inbox. An idle engine calls `retire` with it held, and ends."""
         self._scheduler, self._prefetcher, self._make_runner = scheduler, prefetcher, make_runner
         self._retire, self._arrived = retire, threading.Condition(lock)
-        self._speed = speed
-        self._inbox: list[Sequence | Context] = []
+        self._idle, self._speed = idle, speed
+        self._inbox: list[Item] = []
         self._runner: Runner | None = None
         self._is_stopping = False
         self._thread = threading.Thread(target=self._serve, name="continuum-engine", daemon=True)
         start_thread(self._thread)
 
-    def post(self, item: Sequence | Context) -> None:
-        """A sequence, or the context of a changed forecast. The caller holds the lock."""
+    def post(self, item: Item) -> None:
+        """The caller holds the lock."""
         self._arrived.notify_all()  # first, so that no interrupt leaves an item unannounced
         self._inbox.append(item)
 
@@ -67,6 +72,8 @@ class Engine:
                 elif self._scheduler.waiting:
                     with self._arrived:
                         self._arrived.wait(WAIT_FOR_ROOM_SECONDS)
+                elif self._idle and not self._scheduler.running:
+                    self._idle_step()
             except Exception as error:
                 self._fail_all(error)
 
@@ -105,10 +112,23 @@ class Engine:
             else:
                 self._scheduler.commit(seq)
 
-    def _collect(self) -> list[Sequence | Context] | None:
+    def _idle_step(self) -> None:
+        try:
+            if work := self._idle.schedule():
+                seq, chunk = work
+                chunk = seq.images.fill(chunk) if seq.images else chunk
+                runner = self._runner = self._runner or self._make_runner()
+                runner.run([chunk], seq.threads)
+                assert seq.request
+                runner.settle(seq.request, chunk, 0)
+                self._idle.commit(chunk)
+        except Exception as error:
+            self._idle.fail(_reported(error))
+
+    def _collect(self) -> list[Item] | None:
         scheduler = self._scheduler
         with self._arrived:
-            while not (self._inbox or scheduler.running or scheduler.waiting):
+            while not (self._inbox or scheduler.running or scheduler.waiting or self._idle):
                 if not self._prefetcher or self._is_stopping:
                     self._retire(self)
                     _live.discard(self)
@@ -117,12 +137,17 @@ class Engine:
             inbox, self._inbox = self._inbox, []
             return inbox
 
-    def _receive(self, inbox: list[Sequence | Context]) -> None:
+    def _receive(self, inbox: list[Item]) -> None:
         for item in inbox:
             if isinstance(item, Sequence):
                 self._scheduler.add(item)
+            elif isinstance(item, Prefill):
+                self._idle.add(item)
             else:
                 self._prefetcher.watch(item)
+        for seq in inbox:
+            if isinstance(seq, Sequence):
+                self._idle.give_way(seq)
         if self._is_stopping:
             raise Cancelled("the program is exiting")
         if inbox or self._scheduler.has_changed:
@@ -132,6 +157,8 @@ class Engine:
         self._prefetcher.clear()
         for seq in (*self._scheduler.running, *self._scheduler.waiting):
             self._scheduler.end(seq, _reported(error))
+        while self._idle:
+            self._idle.fail(_reported(error))
 
     def abandon(self) -> None:
         """In a forked child, frees what the parent's sequences held."""

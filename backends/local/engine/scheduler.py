@@ -56,7 +56,7 @@ class Scheduler:
             if seq.request and seq.is_prefilling:
                 left = len(seq.history) - seq.request.computed_length(0)
                 if left <= room or room == full:
-                    chunks[seq] = _chunk(seq, seq.request, *seq.request.next_prefill_step(0))
+                    chunks[seq] = chunk_of(seq, seq.request, *seq.request.next_prefill_step(0))
                     room -= len(chunks[seq].tokens)
         return chunks
 
@@ -150,18 +150,13 @@ class Scheduler:
 
     def _begin(self, seq: Sequence) -> bool:
         context, cache = seq.context, self.cache
-        self._check_fits(seq, len(seq.history) + seq.headroom)
+        check_fits(cache, seq, len(seq.history) + seq.headroom)
         if context.layers and not cache.has_ample_room(
             len(seq.history), len(seq.resume_points) + 3
         ):
             context.layers.flush()  # state that is waiting to be written cannot be evicted
         was_evicted = cache.was_evicted(context.namespace, seq.keyed_history)
-        media, media_ids = seq.images.media(seq.history) if seq.images else ((), ())
-        demand = CacheDemand(context.namespace, context.policy, [seq.resume_points], [media])
-        request = ContextCacheRequest.begin(
-            cache, demand, seq.slots, seq.drafter is not None, seq.headroom, media_ids
-        )
-        if request is None:
+        if (request := begin_request(cache, seq)) is None:
             return False
         self.waiting.remove(seq)
         self.running.append(seq)
@@ -178,16 +173,6 @@ class Scheduler:
         # What a sequence that was preempted has to compute again was not saved after all.
         seq.prefix_hit_len = min(seq.prefix_hit_len, request.reuse_token_length(0))
         return True
-
-    def _check_fits(self, seq: Sequence, num_tokens: int) -> None:
-        needed, budget = self.cache.bytes_for(num_tokens), self.cache.budget.max_bytes
-        if needed > budget:
-            num_generated = len(seq.history) - len(seq.prompt)
-            reply = f" and a reply past {num_generated}" if num_generated else ""
-            raise InvalidRequest(
-                f"a prompt of {len(seq.prompt)} tokens{reply} needs {format_size(needed)} of model "
-                f"state, but the memory budget leaves {format_size(budget)}; raise `memory`"
-            )
 
     def _grow(self, seq: Sequence, request: ContextCacheRequest, draft: Draft) -> bool:
         """Finds room for one more token, if need be at the cost of later sequences or of this one.
@@ -217,14 +202,34 @@ class Scheduler:
         self.cache.num_preempted += 1
 
 
-def _chunk(seq: Sequence, request: ContextCacheRequest, end: int, plan: GdnCachePlan) -> Chunk:
+def check_fits(cache: ContextCacheCoordinator, seq: Sequence, num_tokens: int) -> None:
+    needed, budget = cache.bytes_for(num_tokens), cache.budget.max_bytes
+    if needed > budget:
+        num_generated = len(seq.history) - len(seq.prompt)
+        reply = f" and a reply past {num_generated}" if num_generated else ""
+        raise InvalidRequest(
+            f"a prompt of {len(seq.prompt)} tokens{reply} needs {format_size(needed)} of model "
+            f"state, but the memory budget leaves {format_size(budget)}; raise `memory`"
+        )
+
+
+def begin_request(cache: ContextCacheCoordinator, seq: Sequence) -> ContextCacheRequest | None:
+    """None if there is no room."""
+    media, media_ids = seq.images.media(seq.history) if seq.images else ((), ())
+    demand = CacheDemand(seq.context.namespace, seq.context.policy, [seq.resume_points], [media])
+    return ContextCacheRequest.begin(
+        cache, demand, seq.slots, seq.drafter is not None, seq.headroom, media_ids
+    )
+
+
+def chunk_of(seq: Sequence, request: ContextCacheRequest, end: int, plan: GdnCachePlan) -> Chunk:
     start = request.computed_length(0)
     pages, state = request.page_table(0), request.state_handle(0)
     return Chunk(seq.history[start:end], start, pages, state, plan, int(end == len(seq.history)))
 
 
 def _decode_chunk(seq: Sequence, request: ContextCacheRequest) -> Chunk:
-    chunk, draft = _chunk(seq, request, len(seq.history), request.decode_plan(0)), seq.draft
+    chunk, draft = chunk_of(seq, request, len(seq.history), request.decode_plan(0)), seq.draft
     # The head's guesses take the place of the zeros just before the pass.
     tokens = [*chunk.tokens, *draft.tokens, *[0] * draft.num_from_head]
     return chunk._replace(tokens=tokens, num_logits=len(tokens), num_drafts=draft.size)
