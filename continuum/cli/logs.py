@@ -30,6 +30,7 @@ from continuum.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from continuum.reporting.analysis import Analysis
+    from continuum.reporting.breakers import Breaker
 
 Log = Annotated[
     str,
@@ -211,6 +212,18 @@ def _dollars(amount: float | None) -> str:
     return f"{'-' * (amount < 0)}${abs(amount):,.{2 if abs(amount) >= 1 or not amount else 4}f}"
 
 
+def _print_breakers(breakers: list[Breaker]) -> None:
+    for rank, breaker in enumerate(breakers, start=1):
+        saving = f"{breaker.tokens_saved_if_mended:,} tokens in {breaker.requests:,} requests"
+        if breaker.cost_saved_if_mended == 0:
+            saving += ", but no money under this provider's rules"
+        elif breaker.cost_saved_if_mended is not None:
+            saving += f", and {_dollars(breaker.cost_saved_if_mended)}"
+        say(f"{rank}. {breaker.kind}: {breaker.description}; mending it saves {saving}")
+        say(f"   {breaker.example}", "dim")
+        say(f"   To mend it, {breaker.advice}.")
+
+
 def _print_analysis(found: Analysis, formats: list[str]) -> None:
     tokens = f"{'about ' * found.estimated}{found.total_tokens:,} prompt tokens"
     say(f"{found.requests:,} requests, {tokens}", "bold")
@@ -239,15 +252,10 @@ def _print_analysis(found: Analysis, formats: list[str]) -> None:
         )
         print_table("By memory budget, with no disk", (">memory", ">tokens saved", ">reuse"), rows)
     say("Prefix breakers" if found.breakers else "No prefix breakers were found.", "bold")
-    for rank, breaker in enumerate(found.breakers, start=1):
-        saving = f"{breaker.tokens_saved_if_mended:,} tokens in {breaker.requests:,} requests"
-        if breaker.cost_saved_if_mended == 0:
-            saving += ", but no money under this provider's rules"
-        elif breaker.cost_saved_if_mended is not None:
-            saving += f", and {_dollars(breaker.cost_saved_if_mended)}"
-        say(f"{rank}. {breaker.kind}: {breaker.description}; mending it saves {saving}")
-        say(f"   {breaker.example}", "dim")
-        say(f"   To mend it, {breaker.advice}.")
+    _print_breakers(found.breakers)
+    if found.remedies:
+        say("\nRemedies, each by itself", "bold")
+        _print_breakers(found.remedies)
     estimates = ["Token counts are estimates, made with no tokenizer"] * found.estimated
     if notes := estimates + found.notes:
         say("\n" + "\n".join(f"{note}." for note in notes), "dim")

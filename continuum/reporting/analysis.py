@@ -14,12 +14,14 @@ from continuum.context.spec import pages_for
 from continuum.errors import ContinuumError, InvalidRequest
 from continuum.extras import require
 from continuum.keys import digest, one_spelling
+from continuum.pieces import MEDIA_TOKENS
 from continuum.pipeline.call import make_call
 from continuum.prices import LOCAL_PREFIXES, Prices
 from continuum.reporting.billing import Charge, Meter, rules_for
 from continuum.reporting.breakers import Breaker, Costs, Tokenise, find_breakers
-from continuum.reporting.estimates import MEDIA_TOKENS, Estimator, is_media
+from continuum.reporting.estimates import Estimator, is_media
 from continuum.reporting.logs import Logged
+from continuum.reporting.rearranging import find_remedies
 from continuum.reporting.scratch import DiskDict
 from continuum.reporting.simulation import replay_prompts
 from continuum.reporting.spool import Spool
@@ -69,6 +71,8 @@ class Analysis(Totals):
     by_memory: list[dict[str, Any]] = field(default_factory=list)
     breakers: list[Breaker] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    remedies: list[Breaker] = field(default_factory=list)
+    """What `Unordered` and `session.trim` would save, each by itself."""
 
 
 def analyze(
@@ -99,6 +103,7 @@ def analyze(
         result.by_memory = [
             _within(budget, page_bytes, spool, tokenise, repeats, result) for budget in budgets
         ]
+    result.remedies = find_remedies(spool, costs, tokenise, make_meter)
     result.breakers = find_breakers(spool, costs, tokenise, make_meter)
     if num_media:
         result.notes.append(

@@ -139,7 +139,7 @@ def _steady_tools() -> Mend:
     return mend
 
 
-def _kept_history(spool: Spool) -> Mend:
+def kept_history(spool: Spool) -> Mend:
     """A request that goes on from an earlier one's last turn, with another past, gets that past."""
     pasts = DiskDict()
 
@@ -164,7 +164,7 @@ def _kept_history(spool: Spool) -> Mend:
     return mend
 
 
-class _Suspect(NamedTuple):
+class Suspect(NamedTuple):
     kind: str
     description: str
     advice: str
@@ -173,28 +173,28 @@ class _Suspect(NamedTuple):
 
 _MOVE_IT = "move it to the end of the last message, or leave it out"
 _SUSPECTS = (
-    _Suspect(
+    Suspect(
         "timestamp",
         "a changing date or time early in the prompt",
         _MOVE_IT,
         lambda _: _freeze(_TIMESTAMP),
     ),
-    _Suspect(
+    Suspect(
         "identifier", "a changing id early in the prompt", _MOVE_IT, lambda _: _freeze(_IDENTIFIER)
     ),
-    _Suspect(
+    Suspect(
         "reordered_tools",
         "the same tools, reordered",
         "sort the tools, and keep their keys in one order",
         lambda _: _steady_tools(),
     ),
-    _Suspect(
+    Suspect(
         "rewritten_history",
         "earlier turns rewritten or dropped",
         "only append to the history, and compact it rarely",
-        _kept_history,
+        kept_history,
     ),
-    _Suspect(
+    Suspect(
         "system_prompt",
         "a system prompt that changes in a few words",
         _MOVE_IT,
@@ -207,22 +207,33 @@ def find_breakers(
     spool: Spool, costs: Costs, tokenise: Tokenise, make_meter: Callable[[], Meter]
 ) -> list[Breaker]:
     """A saving is counted with the suspects before it mended too. The spool is left mended."""
-    breakers = []
+    breakers: list[Breaker] = []
     for suspect in _SUSPECTS:
-        mend, changed, breaker = suspect.make_mend(spool), array("q"), None
-        for number, request in spool:
-            changed.append(number if _differ(request, mended := mend(request)) else 0)
-            if changed[-1]:
-                spool.change(number, mended)
-        if any(changed) and (new_costs := _recount(spool, tokenise, make_meter())):
-            breaker = _judge(suspect, spool, changed, costs, new_costs)
-            if breaker:
-                breakers.append(breaker)
-                costs = new_costs
+        breaker, costs = try_mend(suspect, spool, costs, tokenise, make_meter)
+        breakers += filter(None, [breaker])
         spool.end_changes(keep=breaker is not None)
     return sorted(
         breakers, key=lambda b: (-(b.cost_saved_if_mended or 0), -b.tokens_saved_if_mended)
     )
+
+
+def try_mend(
+    suspect: Suspect,
+    spool: Spool,
+    costs: Costs,
+    tokenise: Tokenise,
+    make_meter: Callable[[], Meter],
+) -> tuple[Breaker | None, Costs]:
+    """If it saves enough, with the new costs. The caller keeps or drops the spool's changes."""
+    mend, changed = suspect.make_mend(spool), array("q")
+    for number, request in spool:
+        changed.append(number if _differ(request, mended := mend(request)) else 0)
+        if changed[-1]:
+            spool.change(number, mended)
+    new_costs = _recount(spool, tokenise, make_meter()) if any(changed) else None
+    if new_costs and (breaker := _judge(suspect, spool, changed, costs, new_costs)):
+        return breaker, new_costs
+    return None, costs
 
 
 def _differ(request: Logged, other: Logged) -> bool:
@@ -242,7 +253,7 @@ def _recount(spool: Spool, tokenise: Tokenise, meter: Meter) -> Costs | None:
 
 
 def _judge(
-    suspect: _Suspect, spool: Spool, changed: array[int], old: Costs, new: Costs
+    suspect: Suspect, spool: Spool, changed: array[int], old: Costs, new: Costs
 ) -> Breaker | None:
     """`changed` has the number of each request in turn, or 0 if it is as it was."""
     num_gained, most, worst, is_priced = 0, 0, 0, False
