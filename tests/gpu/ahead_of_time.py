@@ -17,13 +17,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from continuum.backends.local.kernels.gpu import Gpu
-from continuum.backends.local.kernels.interface import AttentionShape, GdnShape
+from continuum.backends.local.kernels.interface import AttentionShape, ClampedSilu, GdnShape
 from continuum.backends.local.kernels.triton import TritonKernels
 from continuum.backends.local.kernels.triton.matmul import TILES
 from continuum.backends.local.kernels.triton.tables import Layout, Recurrences
 
 GPU = Gpu("meta", torch.bfloat16)
 QWEN3, QWEN3_5 = AttentionShape(32, 8, 128), AttentionShape(8, 2, 256)
+GPT_OSS, GEMMA4 = AttentionShape(64, 8, 64, window=128), AttentionShape(8, 1, 512, scale=1)
 
 
 def new(*shape, dtype=torch.float32):
@@ -41,14 +42,18 @@ def launch_all():
         TritonKernels(GPU, [tile]).linear(normed, weight, None, x)
     kernels.linear(normed[:1, :100], new(261, 100, dtype=GPU.dtype), new(261))
     kernels.embed(weight, ints(64))
-    kernels.gate(x, x, "silu")
+    for activation in ("silu", "gelu_tanh", ClampedSilu(1.702, 7)):
+        kernels.gate(x, x, activation)
+    kernels.soft_cap(x, 30)
     kernels.copy_blocks(ints(8, 4096), ints(8, 4096), ints(2, 2))
-    for shape, frequencies, all_windows in ((QWEN3, 64, (1, 16)), (QWEN3_5, 32, (1,))):
+    cases = [(QWEN3, 64, (1, 16)), (QWEN3_5, 32, (1,)), (GPT_OSS, 32, (16,)), (GEMMA4, 256, (1,))]
+    for shape, frequencies, all_windows in cases:
         q, k = (new(64, heads * shape.head_size, dtype=GPU.dtype) for heads in shape[:2])
         cache, angles = new(9, kernels.page_elements(shape), dtype=GPU.dtype), new(64, frequencies)
         for windows in all_windows:
             layout = Layout(ints(64, 2), ints(4, 4), ints(9), angles, angles, windows)
-            kernels.attention(q, k, k.float(), cache, layout, shape)
+            kv = (None, None) if shape is GEMMA4 else (k, k.float())
+            kernels.attention(q, *kv, cache, layout, shape, new(64) if shape is GPT_OSS else None)
     shape, all_four = GdnShape(16, 16, 128, 128, 4), new(64, 8224)
     inputs = all_four[:, : shape.channels], all_four[:, -32:-16], all_four[:, -16:]
     constants = new(4, shape.channels), new(16), new(16)

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from continuum.backends.local.kernels.interface import AttentionShape, GdnShape, Positions
+from continuum.backends.local.kernels.interface import (
+    AttentionShape,
+    ClampedSilu,
+    GdnShape,
+    Positions,
+)
 from continuum.backends.local.kernels.reference import ReferenceKernels
 from continuum.backends.local.kernels.triton import TritonKernels
 from continuum.backends.local.kernels.triton.check import ROUNDED, UNROUNDED, relative_error
@@ -87,8 +92,9 @@ def test_norms_and_gates_match(kernels, new, rows, size, runs):
     normed = kernels.rms_norm(ours, *there(kernels, weight), 1e-5)
     assert_close(normed, REFERENCE.rms_norm(x, weight, 1e-5))
     assert torch.equal(kernels.rms_norm(ours[-1:], *there(kernels, weight), 1e-5), normed[-1:])
-    for activation in ("silu", "sigmoid"):
+    for activation in ("silu", "sigmoid", "gelu_tanh", ClampedSilu(1.702, 1.5)):
         assert_close(kernels.gate(ours, our_gate, activation), REFERENCE.gate(x, gate, activation))
+    assert_close(kernels.soft_cap(our_gate, 3), REFERENCE.soft_cap(gate, 3))
 
 
 def by_token(cache, shape, is_reference):
@@ -128,8 +134,24 @@ def test_attention_matches_and_writes_the_same_pages(kernels, new, shape, rotate
     assert int((~cache.isnan()).sum()) == starts.sum() * 2 * shape.kv_heads * shape.head_size
 
 
-def test_attention_has_the_same_bits_in_prefill_and_decode_over_many_windows(gpu):
-    shape, rows = AttentionShape(1, 1, 16), 1290
+@pytest.mark.parametrize("window", [5, 100])
+def test_a_sliding_window_sinks_and_shared_pages_match(kernels, new, window):
+    shape, table = AttentionShape(2, 1, 16, window=window, scale=0.2), np.arange(20, dtype=np.int32)
+    theirs, sinks = torch.full((20, shape.page_floats), torch.nan), 3 * new(2)
+    cache = kernels.empty(20, kernels.page_elements(shape), kernels.page_dtype)
+    for start, rows in [(0, 250), (250, 20), (270, 1)]:
+        spans, angles = np.int32([[0, rows, start, 0]]), new(rows, 8)
+        q, k, v, cos, sin = new(rows, 32), new(rows, 16), new(rows, 16), angles.cos(), angles.sin()
+        at, moved = (Positions(spans, table, *x) for x in [(cos, sin), there(kernels, cos, sin)])
+        arguments = (cache, moved, shape, *there(kernels, sinks))
+        ours = kernels.attention(*amid_nan(kernels, q, k, v), *arguments)
+        assert_close(ours, REFERENCE.attention(q, k, v, theirs, at, shape, sinks))
+    assert torch.equal(kernels.attention(*amid_nan(kernels, q), None, None, *arguments), ours)
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_attention_has_the_same_bits_in_prefill_and_decode_over_many_windows(gpu, window):
+    shape, rows = AttentionShape(1, 1, 16, window=window), 1290
     generator, table = torch.Generator().manual_seed(0), np.arange(81, dtype=np.int32)
     with gpu.working():
         kernels = TritonKernels(gpu)
@@ -139,7 +161,8 @@ def test_attention_has_the_same_bits_in_prefill_and_decode_over_many_windows(gpu
         def attend(start, end):
             at, spans = slice(start, end), np.int32([[0, end - start, start, 0]])
             positions = Positions(spans, table, cos[at, :4], sin[at, :4])
-            return kernels.attention(q[at], k[at], v[at], cache, positions, shape)
+            sinks = q[0, :1] if window else None
+            return kernels.attention(q[at], k[at], v[at], cache, positions, shape, sinks)
 
         whole = attend(1150, rows)  # too many rows to be split
         for start, end in [(1150, 1151), (1270, 1285), (1289, 1290)]:

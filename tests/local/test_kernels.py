@@ -1,5 +1,7 @@
 """The C kernels against the reference, at ragged shapes, on memory full of NaN."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -8,11 +10,17 @@ from hypothesis import strategies as st
 
 from continuum.backends.local.kernels import _native, instruction_sets
 from continuum.backends.local.kernels.cpu import CpuKernels
-from continuum.backends.local.kernels.interface import AttentionShape, GdnShape, Positions
+from continuum.backends.local.kernels.interface import (
+    AttentionShape,
+    ClampedSilu,
+    GdnShape,
+    Positions,
+)
 from continuum.backends.local.kernels.reference import ReferenceKernels
 from continuum.backends.local.kernels.reference_pages import Pages
 
 REFERENCE = ReferenceKernels()
+ACTIVATIONS = ["silu", "sigmoid", "gelu_tanh", ClampedSilu(1.702, 1.5)]
 sizes, seeds = st.integers(1, 70), st.integers(0, 999)
 
 
@@ -69,12 +77,13 @@ def test_linear_matches_and_a_row_does_not_depend_on_its_batch(
     assert np.array_equal(cpu.embed(packed, np.arange(outputs, dtype=np.int32)), weight.float())
 
 
-@given(kernels(), sizes, sizes, st.integers(1, 3), st.sampled_from(["silu", "sigmoid"]), seeds)
+@given(kernels(), sizes, sizes, st.integers(1, 3), st.sampled_from(ACTIVATIONS), seeds)
 def test_norms_and_gates_match(cpu, rows, size, groups, activation, seed):
     new = randoms(seed)
     x, weight, gate = new(rows, size * groups), new(size), new(rows, size * groups) * 40
     assert_close(cpu.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(*twins(x, weight), 1e-5))
     assert_close(cpu.gate(x, gate, activation), REFERENCE.gate(*twins(x, gate), activation))
+    assert_close(cpu.soft_cap(gate, 30), REFERENCE.soft_cap(*twins(gate), 30))
 
 
 @given(
@@ -112,6 +121,40 @@ def test_attention_matches_and_writes_the_same_pages(cpu, kv_heads, group, size,
     assert (own[start - 1] - given).abs().max() <= error
 
 
+@given(
+    kernels(),
+    st.integers(1, 7),
+    st.sampled_from([1, 2, 16, 17, 128, 255, 256, 257, 300]),
+    st.lists(st.integers(1, 599), max_size=4),
+    st.sampled_from(["f32", "f16", "q8_0"]),
+    st.booleans(),
+    seeds,
+)
+def test_a_sliding_window_and_sinks_match_and_give_the_same_bits_for_any_split(
+    cpu, group, window, cuts, kv, has_sinks, seed
+):
+    new, shape = randoms(seed), AttentionShape(2 * group, 2, 20, kv, window, scale=0.3)
+    q, k, v, angles = new(600, 40 * group), new(600, 40), new(600, 40), new(600, 7)
+    sinks, table = 3 * new(shape.heads) if has_sinks else None, np.arange(38, dtype=np.int32)
+
+    def attend(kernels, cache, start, end, writes=True):
+        given = [x[start:end] for x in (np.cos(angles), np.sin(angles), q, k, v)]
+        cos, sin, *qkv = map(kernels.array, given)
+        at = Positions(np.int32([[0, end - start, start, 0]]), table, cos, sin)
+        arrays = qkv if writes else [qkv[0], None, None]
+        own_sinks = kernels.array(sinks) if has_sinks else None
+        return kernels.attention(*arrays, kernels.array(cache), at, shape, own_sinks)
+
+    whole = attend(cpu, cpu.empty(38, shape.page_floats), 0, 600)
+    assert_close(whole, attend(REFERENCE, cpu.empty(38, shape.page_floats), 0, 600))
+    cache, ends = cpu.empty(38, shape.page_floats), sorted({0, *cuts, 599, 600})
+    pieces = [attend(cpu, cache, *each) for each in pairwise(ends)]
+    assert np.concatenate(pieces).tobytes() == whole.tobytes()
+    assert attend(cpu, cache, 500, 600, writes=False).tobytes() == whole[500:].tobytes()
+    cache[: (600 - window) // 16] = np.nan  # out of reach, and so never read
+    assert attend(cpu, cache, 599, 600).tobytes() == whole[599:].tobytes()
+
+
 @given(kernels(), sizes, st.integers(1, 600), st.integers(1, 5), seeds)
 def test_the_convolution_matches_in_output_and_state(cpu, rows, channels, taps, seed):
     new = randoms(seed)
@@ -144,10 +187,10 @@ def test_gdn_matches_in_output_and_final_state(
     assert_close(arrays[-1], theirs[-1])
 
 
-def attend(spans=(0, 2, 0, 0), table=(0,), cache_floats=512, rotated=8, size=16, kv=0):
+def attend(spans=(0, 2, 0, 0), table=(0,), cache_floats=512, rotated=8, size=16, kv=0, more=()):
     x, angles = np.zeros((2, 16), np.float32), np.zeros((2, rotated), np.float32)
     cache, spans, table = np.zeros((1, cache_floats), np.float32), np.int32(spans), np.int32(table)
-    _native.attention(0, 1, x, x, x, angles, angles, cache, spans, table, size, kv, x.copy())
+    _native.attention(0, 1, x, x, x, angles, angles, cache, spans, table, size, kv, x.copy(), *more)
 
 
 CPU = CpuKernels(instruction_sets()[0])
@@ -166,6 +209,9 @@ ONES, PACKED = np.ones((2, 8), np.float32), CPU.matrix(torch.ones(4, 8))
         lambda: attend(rotated=9),
         lambda: attend(size=0),
         lambda: attend(kv=2),
+        lambda: attend(more=(-1,)),
+        lambda: attend(more=(0, 0, ONES[0])),
+        lambda: _native.gate(0, 1, ONES, ONES, 5, ONES.copy()),
         lambda: attend(kv=1, cache_floats=256),
         lambda: CPU.embed(PACKED, np.int32([4])),
         lambda: CPU.linear(ONES[:, :7], PACKED),

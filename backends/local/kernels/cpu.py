@@ -6,7 +6,7 @@ import mmap
 import sys
 from contextlib import suppress
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 
 from continuum.backends.local.kernels import _native
 from continuum.backends.local.kernels.interface import (
+    Activation,
     Array,
     AttentionShape,
+    ClampedSilu,
     GdnShape,
     Positions,
     round_up,
@@ -25,6 +27,8 @@ from continuum.backends.local.kernels.quantised import TUNED_TYPES, Quantised, W
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TYPES = (*_DTYPES, *TUNED_TYPES)  # in the order of csrc/kernels.h
 _KV_TYPES = {"f32": 0, "f16": 2, "q8_0": 3}
+_ACTIVATIONS = {"silu": 0, "sigmoid": 1, "gelu_tanh": 2}
+_CLAMPED_SILU, _SOFT_CAP = 3, 4
 _GROUP_COLUMNS = 64
 _ARENA_BYTES = 64 << 20
 
@@ -97,6 +101,9 @@ class CpuKernels:
     def empty(self, rows: int, columns: int) -> Array:
         return np.empty((rows, columns), np.float32)
 
+    def page_elements(self, shape: AttentionShape) -> int:
+        return shape.page_floats
+
     def embed(self, matrix: Packed, ids: NDArray[np.int32]) -> Array:
         """From the packed matrix, so that tied embeddings are held once."""
         dtype = _DTYPES[matrix.dtype] if matrix.dtype < len(_DTYPES) else torch.float32
@@ -128,24 +135,34 @@ class CpuKernels:
         _native.rms_norm(self._isa, self.threads, x, weight, eps, out)
         return out
 
-    def gate(self, x: Array, gate: Array, activation: Literal["silu", "sigmoid"]) -> Array:
+    def gate(self, x: Array, gate: Array, activation: Activation) -> Array:
         out = self.empty(*x.shape)
-        _native.gate(self._isa, self.threads, x, gate, activation == "sigmoid", out)
+        if isinstance(activation, ClampedSilu):
+            _native.gate(self._isa, self.threads, x, gate, _CLAMPED_SILU, out, *activation)
+        else:
+            _native.gate(self._isa, self.threads, x, gate, _ACTIVATIONS[activation], out)
+        return out
+
+    def soft_cap(self, x: Array, limit: float) -> Array:
+        out = self.empty(*x.shape)
+        _native.gate(self._isa, self.threads, x, x, _SOFT_CAP, out, 0, limit)
         return out
 
     def attention(
         self,
         q: Array,
-        k: Array,
-        v: Array,
+        k: Array | None,
+        v: Array | None,
         cache: Array,
         positions: Positions,
         shape: AttentionShape,
+        sinks: Array | None = None,
     ) -> Array:
         spans, table, cos, sin = positions
         out = self.empty(*q.shape)
         pages = (cache, spans, table, shape.head_size, _KV_TYPES[shape.kv])
-        _native.attention(self._isa, self.threads, q, k, v, cos, sin, *pages, out)
+        scoring = (shape.window, shape.scale, sinks)
+        _native.attention(self._isa, self.threads, q, k, v, cos, sin, *pages, out, *scoring)
         return out
 
     def causal_conv(self, x: Array, weight: Array, state: Array) -> Array:

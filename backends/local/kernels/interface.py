@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from continuum.backends.local.kernels.quantised import Weight
 
 Array = Any
-"""An implementation's own array type. Models only slice, index and reshape it."""
+"""An implementation's own array type. Models slice, index and reshape it, and use only the
+elementwise + and *, which every library rounds alike."""
 Matrix = Any
 """Weights, in whatever form an implementation multiplies fastest."""
 
@@ -35,6 +36,10 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_size: int
     kv: str = "f32"
+    window: int = 0
+    """How many tokens a query sees, its own among them; 0 for all."""
+    scale: float = 0
+    """Of the scores; 0 for head_size ** -0.5."""
 
     @property
     def padded(self) -> int:
@@ -73,6 +78,16 @@ class GdnShape(NamedTuple):
         return self.recurrent_floats + (self.taps - 1) * self.channels
 
 
+class ClampedSilu(NamedTuple):
+    """gpt-oss's (x + 1) * gate * sigmoid(alpha * gate), with |x| and gate at most `limit`."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "sigmoid", "gelu_tanh"] | ClampedSilu
+
+
 class Positions(NamedTuple):
     """Where a batch's rows stand in their sequences."""
 
@@ -97,6 +112,9 @@ class Kernels(Protocol):
 
     def empty(self, rows: int, columns: int) -> Array: ...
 
+    def page_elements(self, shape: AttentionShape) -> int:
+        """The columns of the `cache` that `attention` takes."""
+
     def embed(self, matrix: Matrix, ids: NDArray[np.int32]) -> Array: ...
 
     def linear(
@@ -106,19 +124,27 @@ class Kernels(Protocol):
     def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
         """Each run of `len(weight)` columns by itself."""
 
-    def gate(self, x: Array, gate: Array, activation: Literal["silu", "sigmoid"]) -> Array:
+    def gate(self, x: Array, gate: Array, activation: Activation) -> Array:
         """x * activation(gate)"""
+
+    def soft_cap(self, x: Array, limit: float) -> Array:
+        """limit * tanh(x / limit)"""
 
     def attention(
         self,
         q: Array,
-        k: Array,
-        v: Array,
+        k: Array | None,
+        v: Array | None,
         cache: Array,
         positions: Positions,
         shape: AttentionShape,
+        sinks: Array | None = None,
     ) -> Array:
-        """Applies RoPE, writes `k` and `v` to `cache` ([page][floats]), and attends causally."""
+        """Applies RoPE, writes `k` and `v` to `cache` ([page][floats]), and attends causally.
+
+        Without `k` and `v`, another layer has written them. `sinks` has a score for each head,
+        which takes its share of the softmax and has no value.
+        """
 
     def causal_conv(self, x: Array, weight: Array, state: Array) -> Array:
         """SiLU of a depthwise convolution ([tap][channel]) over one sequence; updates `state`."""

@@ -6,8 +6,6 @@ one (log-probabilities within 1e-3), not equal.
 
 from __future__ import annotations
 
-from typing import Literal
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,7 +13,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from continuum.backends.local.kernels.gpu import GpuArrays
-from continuum.backends.local.kernels.interface import STRIP, AttentionShape, GdnShape, Positions
+from continuum.backends.local.kernels.interface import (
+    STRIP,
+    Activation,
+    AttentionShape,
+    ClampedSilu,
+    GdnShape,
+    Positions,
+)
 from continuum.backends.local.kernels.quantised import Weight, join_plain
 from continuum.backends.local.kernels.reference_pages import Pages
 from continuum.context.spec import PAGE_TOKENS, pages_for
@@ -36,6 +41,9 @@ class ReferenceKernels:
     def empty(self, rows: int, columns: int) -> Tensor:
         return torch.empty(rows, columns, dtype=torch.float32)
 
+    def page_elements(self, shape: AttentionShape) -> int:
+        return shape.page_floats
+
     def embed(self, matrix: Tensor, ids: NDArray[np.int32]) -> Tensor:
         return matrix[torch.from_numpy(ids)].float()
 
@@ -50,31 +58,50 @@ class ReferenceKernels:
         runs = x.unflatten(1, (-1, len(weight)))
         return functional.rms_norm(runs, weight.shape, weight, eps).flatten(1)
 
-    def gate(self, x: Tensor, gate: Tensor, activation: Literal["silu", "sigmoid"]) -> Tensor:
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        if isinstance(activation, ClampedSilu):
+            alpha, limit = activation
+            gate = gate.clamp(max=limit)
+            return (x.clamp(-limit, limit) + 1) * gate * (alpha * gate).sigmoid()
+        if activation == "gelu_tanh":
+            return x * functional.gelu(gate, approximate="tanh")
         return x * (functional.silu(gate) if activation == "silu" else gate.sigmoid())
+
+    def soft_cap(self, x: Tensor, limit: float) -> Tensor:
+        return limit * (x / limit).tanh()
 
     def attention(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         cache: Tensor,
         positions: Positions,
         shape: AttentionShape,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        size = shape.head_size
-        q, k, v = (x.unflatten(1, (-1, size)) for x in (q, k, v))
-        q, k = _rotate(q, positions), _rotate(k, positions)
+        heads = (-1, shape.head_size)
+        q = _rotate(q.unflatten(1, heads), positions)
+        if k is not None and v is not None:
+            k, v = _rotate(k.unflatten(1, heads), positions), v.unflatten(1, heads)
         held, outputs = Pages(cache, shape), []
         for first_row, num_rows, start, first_page in positions.spans.tolist():
             rows, end = slice(first_row, first_row + num_rows), start + num_rows
             pages = torch.from_numpy(positions.table[first_page : first_page + pages_for(end)])
             pages, new = pages.to(q.device), torch.arange(start, end, device=q.device)
-            held.write(pages[new // PAGE_TOKENS], new % PAGE_TOKENS, k[rows], v[rows])
+            if k is not None and v is not None:
+                held.write(pages[new // PAGE_TOKENS], new % PAGE_TOKENS, k[rows], v[rows])
             seen = (q[rows], *(each[:end] for each in held.read(pages)))
             query, key, value = (x.transpose(0, 1)[None].contiguous() for x in seen)
-            mask = torch.arange(end, device=q.device) <= new[:, None]
-            out = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+            behind = new[:, None] - torch.arange(end, device=q.device)
+            mask = (behind >= 0) & (behind < (shape.window or end))
+            if sinks is not None:  # one more token, all zeros, whose score the mask gives
+                key, value = (functional.pad(x, (0, 0, 0, 1)) for x in (key, value))
+                added = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
+                mask = torch.cat([added, sinks[:, None, None].expand(-1, num_rows, 1)], dim=2)
+            out = functional.scaled_dot_product_attention(
+                query, key, value, mask, scale=shape.scale or None, enable_gqa=True
+            )
             outputs.append(out[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
@@ -115,9 +142,6 @@ class GpuReference(GpuArrays, ReferenceKernels):
 
     name = "reference"
     page_dtype = torch.float32
-
-    def page_elements(self, shape: AttentionShape) -> int:
-        return shape.page_floats
 
     def copy_blocks(self, source: Tensor, destination: Tensor, pairs: Tensor) -> None:
         for origin, target in pairs.tolist():  # one by one, which takes no memory

@@ -3,6 +3,9 @@
  * The context is cut into windows at absolute positions. A query's softmax over each window is
  * computed by itself, and the windows are merged from first to last. The result is therefore the
  * same whether one task walks all windows (prefill) or each has its own task (decode).
+ *
+ * A model's sliding window is called its reach here. Tokens out of reach weigh exactly 0, so it
+ * changes no bit that pages and windows wholly out of reach are skipped.
  */
 enum {
     WINDOW = 256,
@@ -50,23 +53,39 @@ static void append_task(const void *context, idx head, int worker) {
     const attention_plan *plan = context;
     const attention_args *a = plan->args;
     const idx size = a->head_size;
-    const float scale = 1.0f / sqrtf((float)size);
     float key[MAX_HEAD_SIZE], value[MAX_HEAD_SIZE];
     for (idx d = size; d % KV_BLOCK; d++) key[d] = value[d] = 0;
     for (const span *s = a->spans; s < a->spans + a->num_spans; s++)
         for (idx t = 0; t < s->num_rows; t++) {
             const idx r = s->first_row + t, position = s->first_position + t;
-            rotate(a, r, row(&a->k, r) + head * size, 1, key);
-            memcpy(value, row(&a->v, r) + head * size, size * sizeof(float));
-            WITH_KV(a->kv, write_token, page_head(a, s, position / PAGE_TOKENS, head), size,
-                    position % PAGE_TOKENS, key, value);
+            if (a->k.data) {
+                rotate(a, r, row(&a->k, r) + head * size, 1, key);
+                memcpy(value, row(&a->v, r) + head * size, size * sizeof(float));
+                WITH_KV(a->kv, write_token, page_head(a, s, position / PAGE_TOKENS, head), size,
+                        position % PAGE_TOKENS, key, value);
+            }
             for (idx g = 0; g < plan->group; g++)
-                rotate(a, r, row(&a->q, r) + (head * plan->group + g) * size, scale,
+                rotate(a, r, row(&a->q, r) + (head * plan->group + g) * size, a->scale,
                        plan->queries + ((head * a->q.rows + r) * plan->group + g) * size);
         }
 }
 
-/* How many tokens of the window that starts at `start` a query of the block sees. */
+INLINE idx first_seen(const attention_args *a, idx position) {
+    return a->reach ? max_idx(0, position + 1 - a->reach) : 0;
+}
+
+/* How many tokens of the window that starts at `start` are out of a query's reach. */
+INLINE idx passed(const attention_plan *plan, const query_block *b, idx query, idx start) {
+    const idx position = b->span->first_position + (b->first + query) / plan->group;
+    return max_idx(0, min_idx(first_seen(plan->args, position) - start, WINDOW));
+}
+
+/* The start of the first window in which a query sees anything. */
+INLINE idx first_window(const attention_plan *plan, const query_block *b, idx query) {
+    return first_seen(plan->args, b->span->first_position + (b->first + query) / plan->group) / WINDOW * WINDOW;
+}
+
+/* How many tokens of the window that starts at `start` are not after a query of the block. */
 INLINE idx visible(const attention_plan *plan, const query_block *b, idx query, idx start) {
     const idx seen = b->span->first_position + (b->first + query) / plan->group + 1 - start;
     return max_idx(0, min_idx(seen, WINDOW));
@@ -87,8 +106,9 @@ INLINE void score_tile(const int num_rows, const dtype kv, const bool is_first, 
 }
 
 /* Turns scores into weights. Those that the query must not see become exactly 0. */
-INLINE void weigh(float *scores, idx num_seen, idx num_tokens, float *top_and_sum) {
+INLINE void weigh(float *scores, idx num_passed, idx num_seen, idx num_tokens, float *top_and_sum) {
     const idx end = round_up(num_tokens, LANES);
+    for (idx t = 0; t < num_passed; t++) scores[t] = -INFINITY;
     for (idx t = num_seen; t < end; t++) scores[t] = -INFINITY;
     vec best = splat(-FLT_MAX), sum = splat(0);
     for (idx t = 0; t < end; t += LANES) best = maximum(best, load(scores + t));
@@ -122,13 +142,15 @@ INLINE void attend_window_of(const dtype kv, const attention_plan *plan, const q
                              idx start, float *partials) {
     const attention_args *a = plan->args;
     const idx first_query = (b->head * a->q.rows + b->span->first_row) * plan->group + b->first;
-    const char *pages[WINDOW / PAGE_TOKENS];
+    const char *all_pages[WINDOW / PAGE_TOKENS];
     for (idx t = 0; t < visible(plan, b, b->count - 1, start); t += PAGE_TOKENS)
-        pages[t / PAGE_TOKENS] = page_head(a, b->span, (start + t) / PAGE_TOKENS, b->head);
+        all_pages[t / PAGE_TOKENS] = page_head(a, b->span, (start + t) / PAGE_TOKENS, b->head);
 
     for (idx q = 0; q < b->count; q += TILE_ROWS) {
         const idx count = min_idx(TILE_ROWS, b->count - q);
-        const idx num_tokens = visible(plan, b, q + count - 1, start);
+        const idx skipped = passed(plan, b, q, start) / PAGE_TOKENS * PAGE_TOKENS;
+        const idx num_tokens = visible(plan, b, q + count - 1, start) - skipped;
+        const char *const *pages = all_pages + skipped / PAGE_TOKENS;
         float scores[TILE_ROWS * WINDOW] __attribute__((aligned(64)));
         float *results = partials + q * plan->partial_floats;
         const float *queries = plan->queries + (first_query + q) * a->head_size;
@@ -139,7 +161,8 @@ INLINE void attend_window_of(const dtype kv, const attention_plan *plan, const q
             WITH_ROWS(count, score_tile, kv, false, queries, a->head_size, pages, num_pages, scores);
         }
         for (idx r = 0; r < count; r++)
-            weigh(scores + r * WINDOW, visible(plan, b, q + r, start), num_tokens,
+            weigh(scores + r * WINDOW, passed(plan, b, q + r, start) - skipped,
+                  visible(plan, b, q + r, start) - skipped, num_tokens,
                   results + r * plan->partial_floats + plan->padded);
         WITH_ROWS(count, value_tile, kv, plan, scores, pages, num_tokens, results);
     }
@@ -157,6 +180,10 @@ static void merge_window(const attention_plan *plan, const query_block *b, idx s
         if (!visible(plan, b, q, start)) continue;
         const float *next = partials + q * plan->partial_floats;
         float *total = totals + q * plan->partial_floats;
+        if (start <= first_window(plan, b, q)) {
+            memcpy(total, next, (sum + 1) * sizeof(float));
+            continue;
+        }
         const float best = total[top] > next[top] ? total[top] : next[top];
         const part scales = part_exp((part){total[top] - best, next[top] - best});
         for (idx d = 0; d < plan->padded; d += LANES)
@@ -174,9 +201,11 @@ static void write_block(const attention_plan *plan, const query_block *b, const 
         const idx token = (b->first + q) / plan->group, g = (b->first + q) % plan->group;
         float *out = row(&a->out, b->span->first_row + token) +
                      (b->head * plan->group + g) * a->head_size;
+        float sum = total[plan->padded + 1];
+        if (a->sinks.data)
+            sum += part_exp(part_splat(a->sinks.data[b->head * plan->group + g] - total[plan->padded]))[0];
         for (idx d = 0; d < a->head_size; d += LANES)
-            store_some(out + d, divide(load(total + d), splat(total[plan->padded + 1])),
-                       a->head_size - d);
+            store_some(out + d, divide(load(total + d), splat(sum)), a->head_size - d);
     }
 }
 
@@ -185,14 +214,16 @@ static void block_task(const void *context, idx index, int worker) {
     const query_block *b = plan->blocks + index;
     float *totals = plan->partials + 2 * worker * BLOCK_QUERIES * plan->partial_floats;
     float *partials = totals + BLOCK_QUERIES * plan->partial_floats;
-    attend_window(plan, b, 0, totals);
-    for (idx start = WINDOW; visible(plan, b, b->count - 1, start); start += WINDOW) {
+    const idx first = first_window(plan, b, 0);
+    attend_window(plan, b, first, totals);
+    for (idx start = first + WINDOW; visible(plan, b, b->count - 1, start); start += WINDOW) {
         attend_window(plan, b, start, partials);
         merge_window(plan, b, start, partials, totals);
     }
     write_block(plan, b, totals);
 }
 
+/* Windows count from the block's first. */
 INLINE float *window_partials(const attention_plan *plan, idx block, idx window) {
     return plan->partials +
            (block * plan->num_windows + window) * plan->partials_per_block * plan->partial_floats;
@@ -204,8 +235,10 @@ static void window_task(const void *context, idx index, int worker) {
     const idx window = index / plan->kv_heads, head = index % plan->kv_heads;
     for (idx block = 0; block < plan->num_blocks; block++) {
         const query_block *b = plan->blocks + block;
-        if (b->head == head && visible(plan, b, b->count - 1, window * WINDOW))
-            attend_window(plan, b, window * WINDOW, window_partials(plan, block, window));
+        if (b->head != head) continue;
+        const idx start = first_window(plan, b, 0) + window * WINDOW;
+        if (visible(plan, b, b->count - 1, start))
+            attend_window(plan, b, start, window_partials(plan, block, window));
     }
 }
 
@@ -213,8 +246,9 @@ static void merge_task(const void *context, idx block, int worker) {
     const attention_plan *plan = context;
     const query_block *b = plan->blocks + block;
     float *totals = window_partials(plan, block, 0);
+    const idx first = first_window(plan, b, 0);
     for (idx window = 1; window < plan->num_windows; window++)
-        merge_window(plan, b, window * WINDOW, window_partials(plan, block, window), totals);
+        merge_window(plan, b, first + window * WINDOW, window_partials(plan, block, window), totals);
     write_block(plan, b, totals);
 }
 
@@ -223,7 +257,8 @@ static void list_blocks(attention_plan *plan) {
     const attention_args *a = plan->args;
     for (const span *s = a->spans; s < a->spans + a->num_spans; s++) {
         const idx queries = s->num_rows * plan->group;
-        const idx num_windows = ceil_div((idx)s->first_position + s->num_rows, WINDOW);
+        const idx num_windows = ceil_div((idx)s->first_position + s->num_rows, WINDOW) -
+                                first_seen(a, s->first_position) / WINDOW;
         plan->num_windows = max_idx(plan->num_windows, num_windows);
         plan->partials_per_block = max_idx(plan->partials_per_block, min_idx(queries, BLOCK_QUERIES));
         for (idx head = 0; head < plan->kv_heads; head++)
@@ -236,8 +271,9 @@ static void list_blocks(attention_plan *plan) {
 }
 
 static bool attention(const attention_args *a, int threads) {
-    attention_plan plan = {.args = a, .kv_heads = a->k.cols / a->head_size,
-                           .group = a->q.cols / a->k.cols, .padded = round_up(a->head_size, LANES)};
+    attention_plan plan = {.args = a, .kv_heads = a->kv_heads,
+                           .group = a->q.cols / a->head_size / a->kv_heads,
+                           .padded = round_up(a->head_size, LANES)};
     plan.partial_floats = plan.padded + LANES;
     const idx most_blocks = plan.kv_heads * (a->q.rows * plan.group / BLOCK_QUERIES + a->num_spans);
     plan.queries = malloc(a->q.rows * a->q.cols * sizeof(float));

@@ -29,7 +29,7 @@ enum {
 
 /* formats.h describes the quantised ones. */
 typedef enum { FP32, BF16, FP16, Q8_0, Q4_0, Q5_0, MXFP4, Q4_K, Q5_K, Q6_K } dtype;
-typedef enum { SILU, SIGMOID } activation;
+typedef enum { SILU, SIGMOID, GELU_TANH, CLAMPED_SILU, SOFT_CAP } activation;
 
 static inline idx ceil_div(idx a, idx b) { return (a + b - 1) / b; }
 static inline idx round_up(idx a, idx b) { return ceil_div(a, b) * b; }
@@ -82,9 +82,12 @@ typedef struct {
     float eps;
 } norm_args;
 
+/* x * activation(gate), but for two kinds. CLAMPED_SILU is (x + 1) * gate * sigmoid(alpha * gate),
+ * with |x| and gate at most `limit`. SOFT_CAP is limit * tanh(x / limit). */
 typedef struct {
     rows x, gate, out;
     activation kind;
+    float alpha, limit;
 } gate_args;
 
 /* One sequence's rows in a batch. Its pages are table[first_page...]. */
@@ -96,10 +99,13 @@ typedef struct {
  * [head_size][PAGE_TOKENS], then the values as [PAGE_TOKENS][head_size rounded up to LANES].
  * `kv` is FP32, FP16 or Q8_0, whose fp16 steps follow as [keys, values][block][PAGE_TOKENS]. */
 typedef struct {
-    rows q, k, v, cos, sin, cache, out;
+    rows q, k, v, cos, sin, cache, out; /* k.data is NULL where the pages hold these rows already */
+    rows sinks; /* unless data is NULL, a score for each head that takes weight and has no value */
     const span *spans;
     const int32_t *table;
-    idx num_spans, head_size;
+    idx num_spans, head_size, kv_heads;
+    idx reach; /* a sliding window: the tokens that a query sees, with its own; 0 for all */
+    float scale;
     dtype kv;
 } attention_args;
 

@@ -3,6 +3,7 @@
  * and `dot` indexes dot_products(). */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <math.h>
 #include <string.h>
 
 #include "formats.h"
@@ -166,10 +167,13 @@ static PyObject *py_rms_norm(PyObject *self, PyObject *args) {
 
 static PyObject *py_gate(PyObject *self, PyObject *args) {
     PyObject *x, *gate, *out;
-    int isa, threads, is_sigmoid;
+    int isa, threads, kind;
+    float alpha = 0, limit = 0;
     call c = {0};
-    if (!PyArg_ParseTuple(args, "iiOOpO", &isa, &threads, &x, &gate, &is_sigmoid, &out)) return NULL;
-    const gate_args a = {input(&c, x), input(&c, gate), output(&c, out), is_sigmoid ? SIGMOID : SILU};
+    if (!PyArg_ParseTuple(args, "iiOOiO|ff", &isa, &threads, &x, &gate, &kind, &out, &alpha, &limit))
+        return NULL;
+    const gate_args a = {input(&c, x), input(&c, gate), output(&c, out), kind, alpha, limit};
+    require(&c, kind >= SILU && kind <= SOFT_CAP, "gate: there is no such activation");
     require(&c, shaped(a.gate, a.x.rows, a.x.cols) && shaped(a.out, a.x.rows, a.x.cols),
             "gate: shapes differ");
     RUN(tables[isa]->gate, a, a.x.rows, a.x.cols);
@@ -195,28 +199,35 @@ static idx check_spans(call *c, const attention_args *a, idx table_size) {
 }
 
 static PyObject *py_attention(PyObject *self, PyObject *args) {
-    PyObject *q, *k, *v, *cos, *sin, *cache, *spans, *table, *out;
-    idx size, span_ints = 0, table_size = 0;
+    PyObject *q, *k, *v, *cos, *sin, *cache, *spans, *table, *out, *sinks = Py_None;
+    float scale = 0;
+    idx size, reach = 0, span_ints = 0, table_size = 0;
     int isa, threads, kv;
     call c = {0};
-    if (!PyArg_ParseTuple(args, "iiOOOOOOOOniO", &isa, &threads, &q, &k, &v, &cos, &sin, &cache,
-                          &spans, &table, &size, &kv, &out))
+    if (!PyArg_ParseTuple(args, "iiOOOOOOOOniO|nfO", &isa, &threads, &q, &k, &v, &cos, &sin, &cache,
+                          &spans, &table, &size, &kv, &out, &reach, &scale, &sinks))
         return NULL;
-    attention_args a = {input(&c, q), input(&c, k), input(&c, v), input(&c, cos), input(&c, sin),
-                        output(&c, cache), output(&c, out),
+    attention_args a = {input(&c, q), optional(&c, k), optional(&c, v), input(&c, cos), input(&c, sin),
+                        output(&c, cache), output(&c, out), optional(&c, sinks),
                         (const span *)take_ints(&c, spans, &span_ints),
-                        take_ints(&c, table, &table_size), 0, size, kv};
+                        take_ints(&c, table, &table_size), 0, size, 0, reach, scale, kv};
     const idx count = a.q.rows;
     a.num_spans = span_ints / 4;
     require(&c, kv == FP32 || kv == FP16 || kv == Q8_0, "attention: pages cannot be of that type");
-    require(&c, size > 0 && size <= MAX_HEAD_SIZE && a.k.cols > 0 && a.k.cols % size == 0 && a.q.cols > 0 &&
-                    a.q.cols % a.k.cols == 0 && a.k.rows == count && shaped(a.v, count, a.k.cols) &&
+    require(&c, reach >= 0, "attention: the sliding window is negative");
+    if (require(&c, size > 0 && size <= MAX_HEAD_SIZE, "attention: shapes do not fit the head size"))
+        a.kv_heads = 4 * a.cache.cols / head_bytes(kv, size);
+    const idx kv_cols = a.kv_heads * size;
+    require(&c, kv_cols > 0 && a.q.cols > 0 && a.q.cols % kv_cols == 0 &&
+                    (k == Py_None || (shaped(a.k, count, kv_cols) && shaped(a.v, count, kv_cols))) &&
+                    (sinks == Py_None || shaped(a.sinks, 1, a.q.cols / size)) &&
                     shaped(a.out, count, a.q.cols) && a.cos.rows == count &&
                     2 * a.cos.cols <= size && shaped(a.sin, count, a.cos.cols) &&
-                    4 * a.cache.cols == a.k.cols / size * head_bytes(kv, size) && span_ints % 4 == 0,
+                    4 * a.cache.cols == a.kv_heads * head_bytes(kv, size) && span_ints % 4 == 0,
             "attention: shapes do not fit the head size");
+    if (!scale) a.scale = 1.0f / sqrtf((float)size);
     const idx longest = check_spans(&c, &a, table_size);
-    RUN(tables[isa]->attention, a, count, 2 * longest * a.q.cols);
+    RUN(tables[isa]->attention, a, count, 2 * min_idx(longest, reach ? reach : longest) * a.q.cols);
 }
 
 static PyObject *py_causal_conv(PyObject *self, PyObject *args) {

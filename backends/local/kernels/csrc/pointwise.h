@@ -23,13 +23,30 @@ static bool rms_norm(const norm_args *a, int threads) {
     return true;
 }
 
+/* tanh(z) is 2 * sigmoid(2 * z) - 1. */
+INLINE vec gated(const gate_args *a, vec x, vec g) {
+    switch (a->kind) {
+    case SILU: return mul(x, silu(g));
+    case SIGMOID: return mul(x, sigmoid(g));
+    case GELU_TANH: {
+        const vec slope = mul_add(mul(g, g), splat(1.59576912f * 0.044715f), splat(1.59576912f));
+        return mul(x, mul(g, sigmoid(mul(g, slope))));
+    }
+    case CLAMPED_SILU:
+        g = at_most(g, a->limit);
+        x = add(at_least(at_most(x, a->limit), -a->limit), splat(1));
+        return mul(x, mul(g, sigmoid(mul(g, splat(a->alpha)))));
+    default:
+        return mul(sub(sigmoid(mul(x, splat(2 / a->limit))), splat(0.5f)), splat(2 * a->limit));
+    }
+}
+
 static void gate_task(const void *context, idx index, int worker) {
     const gate_args *a = context;
     EACH_TASK_ROW(a->x) for (idx c = 0; c < a->x.cols; c += LANES) {
         const idx left = a->x.cols - c;
-        vec g = load_some(row(&a->gate, r) + c, left);
-        g = a->kind == SILU ? silu(g) : sigmoid(g);
-        store_some(row(&a->out, r) + c, mul(load_some(row(&a->x, r) + c, left), g), left);
+        const vec x = load_some(row(&a->x, r) + c, left), g = load_some(row(&a->gate, r) + c, left);
+        store_some(row(&a->out, r) + c, gated(a, x, g), left);
     }
 }
 

@@ -185,6 +185,12 @@ INLINE part part_exp(part x) {
 INLINE vec exponential(vec x) { LANEWISE(part_exp(x.p[i])); }
 INLINE vec sigmoid(vec x) { LANEWISE(1.0f / (1.0f + part_exp(-x.p[i]))); }
 INLINE vec silu(vec x) { LANEWISE(x.p[i] / (1.0f + part_exp(-x.p[i]))); }
+INLINE vec at_most(vec x, float most) {
+    LANEWISE(part_select((part_bits)(x.p[i] > most), part_splat(most), x.p[i]));
+}
+INLINE vec at_least(vec x, float least) {
+    LANEWISE(part_select((part_bits)(x.p[i] < least), part_splat(least), x.p[i]));
+}
 
 INLINE float sum_of_squares(const float *x, idx count) {
     vec sum = splat(0);

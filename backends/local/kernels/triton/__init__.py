@@ -7,7 +7,6 @@ residual stream, recurrent states and logits stay in fp32.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,14 @@ from torch import Tensor
 from triton.runtime import JITFunction
 
 from continuum.backends.local.kernels.gpu import Gpu, GpuArrays
-from continuum.backends.local.kernels.interface import STRIP, AttentionShape, GdnShape, Positions
+from continuum.backends.local.kernels.interface import (
+    STRIP,
+    Activation,
+    AttentionShape,
+    ClampedSilu,
+    GdnShape,
+    Positions,
+)
 from continuum.backends.local.kernels.triton import attention, gdn, matmul, pointwise, tables
 from continuum.backends.local.kernels.triton.matmul import TILES, Tile
 from continuum.backends.local.kernels.triton.tables import Layout, Recurrences
@@ -69,26 +75,36 @@ class TritonKernels(GpuArrays):
             pointwise.rms_norm(x, weight, eps, out)
         return out
 
-    def gate(self, x: Tensor, gate: Tensor, activation: Literal["silu", "sigmoid"]) -> Tensor:
+    def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         assert x.shape == gate.shape
         out = self._for_product(x)
-        pointwise.gate(x, gate, activation == "silu", out)
+        if isinstance(activation, ClampedSilu):
+            pointwise.gate(x, gate, "clamped_silu", out, *activation)
+        else:
+            pointwise.gate(x, gate, activation, out)
+        return out
+
+    def soft_cap(self, x: Tensor, limit: float) -> Tensor:
+        out = self.empty(x.shape[0], x.shape[1])
+        if x.shape[0]:
+            pointwise.gate(x, x, "soft_cap", out, limit=limit)
         return out
 
     def attention(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         cache: Tensor,
         positions: Positions | Layout,
         shape: AttentionShape,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         layout = positions if isinstance(positions, Layout) else self.lay_out(positions, shape)
         queries, out = self._for_product(q), self._for_product(q)
         attention.rope(q, k, v, cache, layout, shape, queries)
         split = self.splits_attention and attention.gains_by_splitting(q.shape[0], layout, shape)
-        attention.attend(queries, cache, layout, shape, split, out)
+        attention.attend(queries, cache, layout, shape, sinks, split, out)
         return out
 
     def lay_out(self, positions: Positions, shape: AttentionShape) -> Layout:

@@ -5,6 +5,7 @@ A query attends to each window of 256 absolute positions by itself, and folds th
 A large batch does both in one program. A small one gives each window a program of its own, to fill
 the GPU, and folds afterwards. The arithmetic is the same, and so are the bits: the tile has one
 shape, what is masked changes nothing, and the compiler may not fuse what is not written as fused.
+A model's sliding window is called its reach here; what is wholly out of reach is skipped.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from continuum.context import PAGE_TOKENS
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _WINDOW = tl.constexpr(WINDOW_TOKENS)
 _UNSEEN = tl.constexpr(-1e30)  # the highest score of no keys; with -inf, differences would be NaN
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _FOLDS_AT_ONCE = tl.constexpr(4)
 
 _MAX_VALUE_COLUMNS = 128  # two sums of this width fit the registers
@@ -37,11 +39,11 @@ def page_elements(shape: AttentionShape) -> int:
 
 
 @triton.jit
-def _rotated(heads, cos, sin, row, column, inside, HALF: tl.constexpr):
+def _rotated(heads, cos, sin, angles, column, inside, HALF: tl.constexpr):
     values = tl.load(heads + column, inside, 0.0).to(tl.float32)
     is_first, turns = column < HALF, inside & (column < 2 * HALF)
     partner = tl.load(heads + tl.where(is_first, column + HALF, column - HALF), turns, 0.0)
-    angle = row * HALF + tl.where(is_first, column, column - HALF)
+    angle = angles + tl.where(is_first, column, column - HALF)
     across = partner.to(tl.float32) * tl.load(sin + angle, turns, 0.0)
     return tl.fma(values, tl.load(cos + angle, turns, 1.0), tl.where(is_first, -across, across))
 
@@ -49,7 +51,7 @@ def _rotated(heads, cos, sin, row, column, inside, HALF: tl.constexpr):
 @triton.jit(do_not_specialize=["rows"])
 def rope_kernel(
     q, k, v, cos, sin, places, table, queries, cache, rows,
-    q_stride, k_stride, v_stride, page_stride,
+    q_stride, k_stride, v_stride, angle_stride, page_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     LANES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -58,16 +60,18 @@ def rope_kernel(
     column = tl.arange(0, COLUMNS)[None, :]
     row, head = lane // HEADS, lane % HEADS
     inside = (row < rows) & (column < SIZE)
-    query = _rotated(q + row * q_stride + head * SIZE, cos, sin, row, column, inside, HALF)
+    angles = row * angle_stride
+    query = _rotated(q + row * q_stride + head * SIZE, cos, sin, angles, column, inside, HALF)
     tl.store(queries + lane * SIZE + column, query, inside)
 
-    if tl.program_id(0) * LANES < rows * KV_HEADS:
+    if k is not None and tl.program_id(0) * LANES < rows * KV_HEADS:
         row, head = lane // KV_HEADS, lane % KV_HEADS
         position = tl.load(places + 2 * row, row < rows, -1)
         entry = tl.load(places + 2 * row + 1, row < rows, 0)
         page = tl.load(table + entry, position >= 0, 0).to(tl.int64)
         inside = (position >= 0) & (column < SIZE)
-        key = _rotated(k + row * k_stride + head * SIZE, cos, sin, row, column, inside, HALF)
+        angles = row * angle_stride
+        key = _rotated(k + row * k_stride + head * SIZE, cos, sin, angles, column, inside, HALF)
         value = tl.load(v + row * v_stride + head * SIZE + column, inside).to(tl.float32)
         slot = cache + page * page_stride + (2 * head * _PAGE + position % _PAGE) * SIZE + column
         tl.store(slot, key, inside)
@@ -75,16 +79,24 @@ def rope_kernel(
 
 
 @triton.jit
+def _first_seen(position, REACH: tl.constexpr):
+    return tl.maximum(position + 1 - REACH, 0) if REACH else 0
+
+
+@triton.jit
 def _window(
-    query, position, keys, pages, page_stride, start, end, value_column, scale,
-    SIZE: tl.constexpr, KEYS: tl.constexpr,
+    query, position, keys, pages, page_stride, start, lowest, end, value_column, scale,
+    SIZE: tl.constexpr, KEYS: tl.constexpr, REACH: tl.constexpr,
 ):  # fmt: skip
     """Each lane's highest score, sum of weights, and weighted sum of values, from `start` on."""
     column = tl.arange(0, query.shape[1])[None, :]
     peak = tl.full((query.shape[0],), _UNSEEN, tl.float32)
     mass = tl.zeros((query.shape[0],), tl.float32)
     mixed = tl.zeros((query.shape[0], value_column.shape[1]), tl.float32)
-    for first in range(start, tl.minimum(start + _WINDOW, end), KEYS):
+    stop = tl.minimum(start + _WINDOW, end)
+    if REACH:
+        start = tl.maximum(start, lowest // KEYS * KEYS)
+    for first in range(start, stop, KEYS):
         seen = first + tl.arange(0, KEYS)
         page = tl.load(pages + seen // _PAGE, seen < end, 0).to(tl.int64)
         slot = keys + (page * page_stride + seen % _PAGE * SIZE)[:, None]
@@ -93,6 +105,8 @@ def _window(
         value = tl.load(slot + _PAGE * SIZE + value_column, is_written & (value_column < SIZE), 0.0)
         score = dot(query, tl.trans(key), tl.zeros((query.shape[0], KEYS), tl.float32)) * scale
         score = tl.where(seen[None, :] <= position[:, None], score, float("-inf"))
+        if REACH:
+            score = tl.where(seen[None, :] > position[:, None] - REACH, score, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1))
         kept = tl.exp2(peak - new_peak)
         weight = tl.exp2(score - new_peak[:, None])
@@ -110,17 +124,28 @@ def _fold(peak, mass, mixed, next_peak, next_mass, next_mixed):
     return new_peak, tl.fma(mass, kept, next_mass * taken), mixed
 
 
+@triton.jit
+def _with_sinks(peak, mass, sinks, head, is_live):
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head, is_live, 0.0) * _LOG2_E - peak)
+    return mass
+
+
 @triton.jit(do_not_specialize=["windows"])
 def attend_kernel(
-    queries, cache, tiles, table, out, totals, windows, page_stride, scale,
+    queries, cache, tiles, table, out, totals, sinks, windows, page_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
-    KEYS: tl.constexpr, COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
+    KEYS: tl.constexpr, COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr, REACH: tl.constexpr,
 ):  # fmt: skip
     """With `totals`, it attends to one window, and `out` is [row][head][window][head_size]."""
     tile = tiles + 4 * tl.program_id(0)
     first_row, rows, start = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     pages, end, window = table + tl.load(tile + 3), start + rows, tl.program_id(2)
-    if (rows > 0) & (window * _WINDOW < end):
+    lowest = _first_seen(start, REACH)
+    has_work = (rows > 0) & (window * _WINDOW < end)
+    if totals is not None:
+        has_work &= window >= lowest // _WINDOW
+    if has_work:
         kv_head = tl.program_id(1) // (COLUMNS // VALUE_COLUMNS)
         part = tl.program_id(1) % (COLUMNS // VALUE_COLUMNS)
         value_column = (part * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS))[None, :]
@@ -137,18 +162,18 @@ def attend_kernel(
             peak = tl.full((LANES,), _UNSEEN, tl.float32)
             mass = tl.zeros((LANES,), tl.float32)
             mixed = tl.zeros((LANES, VALUE_COLUMNS), tl.float32)
-            for first in range(0, end, _WINDOW):
+            for first in range(lowest // _WINDOW * _WINDOW, end, _WINDOW):
                 next_peak, next_mass, next_mixed = _window(
-                    query, position, keys, pages, page_stride, first, end, value_column, scale,
-                    SIZE, KEYS,
+                    query, position, keys, pages, page_stride, first, lowest, end, value_column,
+                    scale, SIZE, KEYS, REACH,
                 )  # fmt: skip
                 peak, mass, mixed = _fold(peak, mass, mixed, next_peak, next_mass, next_mixed)
-            mixed *= tl.div_rn(1.0, mass)[:, None]
+            mixed *= tl.div_rn(1.0, _with_sinks(peak, mass, sinks, head, is_live))[:, None]
             tl.store(out + lane[:, None] * SIZE + value_column, mixed, inside)
         else:
             peak, mass, mixed = _window(
-                query, position, keys, pages, page_stride, window * _WINDOW, end, value_column,
-                scale, SIZE, KEYS,
+                query, position, keys, pages, page_stride, window * _WINDOW, lowest, end,
+                value_column, scale, SIZE, KEYS, REACH,
             )  # fmt: skip
             at = lane * windows + window
             tl.store(out + at[:, None] * SIZE + value_column, mixed, inside)
@@ -158,8 +183,9 @@ def attend_kernel(
 
 @triton.jit(do_not_specialize=["rows", "windows"])
 def fold_kernel(
-    parts, totals, places, out, rows, windows,
+    parts, totals, places, out, sinks, rows, windows,
     HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
+    REACH: tl.constexpr,
 ):  # fmt: skip
     lane = tl.program_id(0) * LANES + tl.arange(0, LANES)
     column = tl.arange(0, COLUMNS)[None, :]
@@ -171,6 +197,8 @@ def fold_kernel(
     for first in range(0, tl.max(count), _FOLDS_AT_ONCE):
         for step in tl.static_range(_FOLDS_AT_ONCE):  # unrolled, so that the loads overlap
             at, is_there = lane * windows + first + step, first + step < count
+            if REACH:
+                is_there &= first + step >= _first_seen(position, REACH) // _WINDOW
             peak, mass, mixed = _fold(
                 peak,
                 mass,
@@ -181,20 +209,21 @@ def fold_kernel(
                     parts + at[:, None] * SIZE + column, is_there[:, None] & (column < SIZE), 0.0
                 ),
             )
+    mass = _with_sinks(peak, mass, sinks, lane % HEADS, count > 0)
     mixed *= tl.div_rn(1.0, tl.where(count > 0, mass, 1.0))[:, None]
     tl.store(out + lane[:, None] * SIZE + column, mixed, (count > 0)[:, None] & (column < SIZE))
 
 
 def rope(
-    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, layout: Layout, shape: AttentionShape,
-    queries: Tensor,
+    q: Tensor, k: Tensor | None, v: Tensor | None, cache: Tensor, layout: Layout,
+    shape: AttentionShape, queries: Tensor,
 ) -> None:  # fmt: skip
     rows, columns = q.shape[0], power_of_two(shape.head_size)
     lanes = blocks(2048, columns)
     rope_kernel[(blocks(rows * shape.heads, lanes),)](
         q, k, v, layout.cos, layout.sin, layout.places, layout.table, queries, cache, rows,
-        q.stride(0), k.stride(0), v.stride(0), cache.stride(0),
-        *shape[:3], layout.cos.shape[1], lanes, columns,
+        *(0 if x is None else x.stride(0) for x in (q, k, v)), layout.cos.stride(0),
+        cache.stride(0), *shape[:3], layout.cos.shape[1], lanes, columns,
         num_warps=8,
     )  # fmt: skip
 
@@ -205,25 +234,27 @@ def gains_by_splitting(rows: int, layout: Layout, shape: AttentionShape) -> bool
 
 
 def attend(
-    queries: Tensor, cache: Tensor, layout: Layout, shape: AttentionShape, split: bool, out: Tensor
-) -> None:
+    queries: Tensor, cache: Tensor, layout: Layout, shape: AttentionShape, sinks: Tensor | None,
+    split: bool, out: Tensor,
+) -> None:  # fmt: skip
     rows, (heads, kv_heads, size) = queries.shape[0], shape[:3]
     columns = max(16, power_of_two(size))
     value_columns = min(columns, _MAX_VALUE_COLUMNS)
+    scale = math.log2(math.e) * shape.scale or math.log2(math.e) / math.sqrt(size)
     windows, parts, totals = 1, out, None
     if split:
         windows = layout.windows
         parts = out.new_empty((rows * heads * windows, size), dtype=torch.float32)
         totals = parts.new_empty((rows * heads * windows, 2))
     attend_kernel[layout.tiles.shape[0], kv_heads * columns // value_columns, windows](
-        queries, cache, layout.tiles, layout.table, parts, totals, windows, cache.stride(0),
-        math.log2(math.e) / math.sqrt(size), heads, heads // kv_heads, size, tile_lanes(shape),
-        64 if columns <= 128 else 32, columns, value_columns,
+        queries, cache, layout.tiles, layout.table, parts, totals, sinks, windows, cache.stride(0),
+        scale, heads, heads // kv_heads, size, tile_lanes(shape),
+        64 if columns <= 128 else 32, columns, value_columns, shape.window,
         num_warps=4, num_stages=5, enable_fp_fusion=False,
     )  # fmt: skip
     if split:
         lanes = blocks(512, columns)
         fold_kernel[(blocks(rows * heads, lanes),)](
-            parts, totals, layout.places, out, rows, windows, heads, size, lanes, columns,
-            enable_fp_fusion=False,
+            parts, totals, layout.places, out, sinks, rows, windows, heads, size, lanes, columns,
+            shape.window, enable_fp_fusion=False,
         )  # fmt: skip

@@ -50,24 +50,38 @@ def _tiling(rows: int, columns: int) -> tuple[tuple[int, int], int, int]:
 
 @triton.jit(do_not_specialize=["rows"])
 def gate_kernel(
-    x, gate, out, rows, columns, x_stride, gate_stride,
-    IS_SILU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, gate, out, rows, columns, x_stride, gate_stride, alpha, limit,
+    KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < rows) & (column < columns)
     values = tl.load(x + row * x_stride + column, inside, 0.0).to(tl.float32)
     opening = tl.load(gate + row * gate_stride + column, inside, 0.0).to(tl.float32)
-    if IS_SILU:
-        values *= opening
-    tl.store(out + row * columns + column, values * tl.sigmoid(opening), inside)
+    if KIND == "silu":
+        values = values * opening * tl.sigmoid(opening)
+    elif KIND == "sigmoid":
+        values *= tl.sigmoid(opening)
+    elif KIND == "gelu_tanh":  # tanh(z) is 2 * sigmoid(2 * z) - 1
+        values *= opening * tl.sigmoid(1.59576912 * opening * (1 + 0.044715 * opening * opening))
+    elif KIND == "clamped_silu":
+        opening = tl.minimum(opening, limit)
+        values = tl.minimum(tl.maximum(values, -limit), limit) + 1
+        values *= opening * tl.sigmoid(alpha * opening)
+    else:
+        tl.static_assert(KIND == "soft_cap")
+        values = 2 * limit * (tl.sigmoid(2 / limit * values) - 0.5)
+    tl.store(out + row * columns + column, values, inside)
 
 
-def gate(x: Tensor, opening: Tensor, is_silu: bool, out: Tensor) -> None:
+def gate(
+    x: Tensor, opening: Tensor, kind: str, out: Tensor, alpha: float = 0, limit: float = 0
+) -> None:
     grid, *tile = _tiling(*x.shape)
     gate_kernel[grid](
-        x, opening, out, *x.shape, x.stride(0), opening.stride(0), is_silu, *tile, num_warps=8
-    )
+        x, opening, out, *x.shape, x.stride(0), opening.stride(0), float(alpha), float(limit), kind,
+        *tile, num_warps=8,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
