@@ -1,4 +1,4 @@
-"""KL divergence from the unquantised model, both engines against one file of its log-probabilities."""
+"""KL divergence from the unquantised model: both engines against one file of log-probabilities."""
 
 from __future__ import annotations
 
