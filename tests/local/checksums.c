@@ -48,9 +48,9 @@ static void run(const kernel_table *k) {
 
     const rows x = random_rows(9, 74), weight = random_rows(1, 37), out = random_rows(9, 74);
     k->rms_norm(&(norm_args){x, weight, out, 1e-5f}, 2);
-    for (activation kind = SILU; kind <= SIGMOID; kind++) {
+    for (activation kind = SILU; kind <= SOFT_CAP; kind++) {
         absorb(out);
-        k->gate(&(gate_args){x, x, out, kind}, 2);
+        k->gate(&(gate_args){x, x, out, kind, 1.7f, 0.7f}, 2);
     }
     const rows taps = random_rows(4, 74), last = random_rows(3, 74);
     absorb(out);
@@ -69,7 +69,8 @@ static void run(const kernel_table *k) {
     for (int n = 0; n < 6; n++) {
         const int count = 1 + n % 2 * 70;
         const dtype kv = (dtype[]){FP32, FP16, Q8_0}[n / 2];
-        attention_args a = {.table = table, .num_spans = 1, .head_size = 40, .kv = kv};
+        attention_args a = {.table = table, .num_spans = 1, .head_size = 40, .kv_heads = 2,
+                            .scale = 0.16f, .reach = n == 3 ? 100 : 0, .kv = kv};
         a.cache = random_rows(20, 2 * head_bytes(kv, 40) / 4);
         for (int step = 0; step < 2; step++) { /* the first fills the pages */
             const int size = step ? count : 320 - count;

@@ -7,28 +7,6 @@
  * A model's sliding window is called its reach here. Tokens out of reach weigh exactly 0, so it
  * changes no bit that pages and windows wholly out of reach are skipped.
  */
-enum {
-    WINDOW = 256,
-    BLOCK_QUERIES = 48, /* queries of one KV head that share a pass over its pages */
-    MOST_ROWS_BY_WINDOW = 64,
-};
-
-/* Queries first..first+count-1 of one span and KV head, numbered token * group + head in group. */
-typedef struct {
-    const span *span;
-    idx head, first, count;
-} query_block;
-
-/* A partial result is a row of `padded` weighted values, then the top score and the weights' sum. */
-typedef struct {
-    const attention_args *args;
-    idx kv_heads, group, padded, partial_floats;
-    float *queries; /* rotated and scaled: [KV head][row][group][head_size] */
-    query_block *blocks;
-    float *partials;
-    idx num_blocks;
-    idx partials_per_block, num_windows; /* both in use only when windows are tasks */
-} attention_plan;
 
 INLINE void rotate(const attention_args *a, idx r, const float *x, float scale, float *to) {
     const float *cos = row(&a->cos, r), *sin = row(&a->sin, r);
@@ -39,14 +17,6 @@ INLINE void rotate(const attention_args *a, idx r, const float *x, float scale, 
     }
     for (idx d = 2 * half; d < a->head_size; d++) to[d] = x[d] * scale;
 }
-
-/* Calls function(kv, ...) with the pages' type as a constant. */
-#define WITH_KV(kv, function, ...)                 \
-    switch (kv) {                                  \
-    case FP16: function(FP16, __VA_ARGS__); break; \
-    case Q8_0: function(Q8_0, __VA_ARGS__); break; \
-    default: function(FP32, __VA_ARGS__);          \
-    }
 
 /* Rotates one KV head's queries and keys, and writes its keys and values to their pages. */
 static void append_task(const void *context, idx head, int worker) {
@@ -68,109 +38,6 @@ static void append_task(const void *context, idx head, int worker) {
                 rotate(a, r, row(&a->q, r) + (head * plan->group + g) * size, a->scale,
                        plan->queries + ((head * a->q.rows + r) * plan->group + g) * size);
         }
-}
-
-INLINE idx first_seen(const attention_args *a, idx position) {
-    return a->reach ? max_idx(0, position + 1 - a->reach) : 0;
-}
-
-/* How many tokens of the window that starts at `start` are out of a query's reach. */
-INLINE idx passed(const attention_plan *plan, const query_block *b, idx query, idx start) {
-    const idx position = b->span->first_position + (b->first + query) / plan->group;
-    return max_idx(0, min_idx(first_seen(plan->args, position) - start, WINDOW));
-}
-
-/* The start of the first window in which a query sees anything. */
-INLINE idx first_window(const attention_plan *plan, const query_block *b, idx query) {
-    return first_seen(plan->args, b->span->first_position + (b->first + query) / plan->group) / WINDOW * WINDOW;
-}
-
-/* How many tokens of the window that starts at `start` are not after a query of the block. */
-INLINE idx visible(const attention_plan *plan, const query_block *b, idx query, idx start) {
-    const idx seen = b->span->first_position + (b->first + query) / plan->group + 1 - start;
-    return max_idx(0, min_idx(seen, WINDOW));
-}
-
-/* Values are read across their pages, which the processor cannot foresee, so the first tile of a
- * window fetches each page's values while it reads the keys. */
-INLINE void score_tile(const int num_rows, const dtype kv, const bool is_first, const float *queries,
-                       idx size, const char *const *pages, idx num_pages, float *scores) {
-    for (idx page = 0; page < num_pages; page += TILE_PANELS(num_rows)) {
-        const char *panels[GROUP_PANELS];
-        tile sums;
-        EACH_PANEL panels[p] = pages[min_idx(page + p, num_pages - 1)];
-        tile_clear(num_rows, sums);
-        add_scores(num_rows, kv, is_first, sums, queries, size, panels);
-        EACH_ROW EACH_PANEL store(scores + r * WINDOW + (page + p) * LANES, sums[r][p]);
-    }
-}
-
-/* Turns scores into weights. Those that the query must not see become exactly 0. */
-INLINE void weigh(float *scores, idx num_passed, idx num_seen, idx num_tokens, float *top_and_sum) {
-    const idx end = round_up(num_tokens, LANES);
-    for (idx t = 0; t < num_passed; t++) scores[t] = -INFINITY;
-    for (idx t = num_seen; t < end; t++) scores[t] = -INFINITY;
-    vec best = splat(-FLT_MAX), sum = splat(0);
-    for (idx t = 0; t < end; t += LANES) best = maximum(best, load(scores + t));
-    const float top = max_lane(best);
-    for (idx t = 0; t < end; t += LANES) {
-        vec weight = exponential(sub(load(scores + t), splat(top)));
-        store(scores + t, weight);
-        sum = add(sum, weight);
-    }
-    top_and_sum[0] = top;
-    top_and_sum[1] = sum_lanes(sum);
-}
-
-INLINE void value_tile(const int num_rows, const dtype kv, const attention_plan *plan,
-                       const float *weights, const char *const *pages, idx num_tokens, float *partials) {
-    const idx num_panels = plan->padded / LANES;
-    for (idx panel = 0; panel < num_panels; panel += TILE_PANELS(num_rows)) {
-        idx dims[GROUP_PANELS];
-        tile sums;
-        EACH_PANEL dims[p] = min_idx(panel + p, num_panels - 1) * LANES;
-        tile_clear(num_rows, sums);
-        for (idx t = 0; t < num_tokens; t += PAGE_TOKENS)
-            add_values(num_rows, kv, sums, weights + t, WINDOW, pages[t / PAGE_TOKENS],
-                       plan->args->head_size, dims, min_idx(PAGE_TOKENS, num_tokens - t));
-        EACH_ROW EACH_PANEL if (panel + p < num_panels)
-            store(partials + r * plan->partial_floats + (panel + p) * LANES, sums[r][p]);
-    }
-}
-
-INLINE void attend_window_of(const dtype kv, const attention_plan *plan, const query_block *b,
-                             idx start, float *partials) {
-    const attention_args *a = plan->args;
-    const idx first_query = (b->head * a->q.rows + b->span->first_row) * plan->group + b->first;
-    const char *all_pages[WINDOW / PAGE_TOKENS];
-    for (idx t = 0; t < visible(plan, b, b->count - 1, start); t += PAGE_TOKENS)
-        all_pages[t / PAGE_TOKENS] = page_head(a, b->span, (start + t) / PAGE_TOKENS, b->head);
-
-    for (idx q = 0; q < b->count; q += TILE_ROWS) {
-        const idx count = min_idx(TILE_ROWS, b->count - q);
-        const idx skipped = passed(plan, b, q, start) / PAGE_TOKENS * PAGE_TOKENS;
-        const idx num_tokens = visible(plan, b, q + count - 1, start) - skipped;
-        const char *const *pages = all_pages + skipped / PAGE_TOKENS;
-        float scores[TILE_ROWS * WINDOW] __attribute__((aligned(64)));
-        float *results = partials + q * plan->partial_floats;
-        const float *queries = plan->queries + (first_query + q) * a->head_size;
-        const idx num_pages = ceil_div(num_tokens, PAGE_TOKENS);
-        if (q == 0) {
-            WITH_ROWS(count, score_tile, kv, true, queries, a->head_size, pages, num_pages, scores);
-        } else {
-            WITH_ROWS(count, score_tile, kv, false, queries, a->head_size, pages, num_pages, scores);
-        }
-        for (idx r = 0; r < count; r++)
-            weigh(scores + r * WINDOW, passed(plan, b, q + r, start) - skipped,
-                  visible(plan, b, q + r, start) - skipped, num_tokens,
-                  results + r * plan->partial_floats + plan->padded);
-        WITH_ROWS(count, value_tile, kv, plan, scores, pages, num_tokens, results);
-    }
-}
-
-static void attend_window(const attention_plan *plan, const query_block *b, idx start,
-                          float *partials) {
-    WITH_KV(plan->args->kv, attend_window_of, plan, b, start, partials);
 }
 
 static void merge_window(const attention_plan *plan, const query_block *b, idx start,
@@ -215,10 +82,13 @@ static void block_task(const void *context, idx index, int worker) {
     float *totals = plan->partials + 2 * worker * BLOCK_QUERIES * plan->partial_floats;
     float *partials = totals + BLOCK_QUERIES * plan->partial_floats;
     const idx first = first_window(plan, b, 0);
-    attend_window(plan, b, first, totals);
-    for (idx start = first + WINDOW; visible(plan, b, b->count - 1, start); start += WINDOW) {
-        attend_window(plan, b, start, partials);
-        merge_window(plan, b, start, partials, totals);
+    window windows[2];
+    open_window(plan, b, first, windows);
+    for (idx n = 0; windows[n % 2].end_page; n++) {
+        window *next = windows + (n + 1) % 2;
+        open_window(plan, b, first + (n + 1) * WINDOW, next);
+        attend_window(plan, windows + n % 2, next, n ? partials : totals, worker);
+        if (n) merge_window(plan, b, first + n * WINDOW, partials, totals);
     }
     write_block(plan, b, totals);
 }
@@ -229,17 +99,25 @@ INLINE float *window_partials(const attention_plan *plan, idx block, idx window)
            (block * plan->num_windows + window) * plan->partials_per_block * plan->partial_floats;
 }
 
-/* One window of one KV head for every sequence, so that shared pages come from memory once. */
+/* A series of windows of KV heads. Each is done for every sequence in turn, so that shared pages
+ * come from memory once. A window waits until the next is known. */
 static void window_task(const void *context, idx index, int worker) {
     const attention_plan *plan = context;
-    const idx window = index / plan->kv_heads, head = index % plan->kv_heads;
-    for (idx block = 0; block < plan->num_blocks; block++) {
-        const query_block *b = plan->blocks + block;
-        if (b->head != head) continue;
-        const idx start = first_window(plan, b, 0) + window * WINDOW;
-        if (visible(plan, b, b->count - 1, start))
-            attend_window(plan, b, start, window_partials(plan, block, window));
-    }
+    const idx total = plan->num_windows * plan->kv_heads;
+    window windows[2], *waiting = NULL;
+    float *partials = NULL;
+    for (idx n = total * index / plan->num_window_tasks; n < total * (index + 1) / plan->num_window_tasks; n++)
+        for (idx block = 0; block < plan->num_blocks; block++) {
+            const query_block *b = plan->blocks + block;
+            if (b->head != n / plan->num_windows) continue;
+            window *next = windows + (waiting == windows);
+            open_window(plan, b, first_window(plan, b, 0) + n % plan->num_windows * WINDOW, next);
+            if (!next->end_page) continue;
+            if (waiting) attend_window(plan, waiting, next, partials, worker);
+            else for (page_fetcher first = fetcher_of(plan, next); first.heads < first.end;) fetch_lines(&first);
+            waiting = next, partials = window_partials(plan, block, n % plan->num_windows);
+        }
+    if (waiting) attend_window(plan, waiting, NULL, partials, worker);
 }
 
 static void merge_task(const void *context, idx block, int worker) {
@@ -260,7 +138,7 @@ static void list_blocks(attention_plan *plan) {
         const idx num_windows = ceil_div((idx)s->first_position + s->num_rows, WINDOW) -
                                 first_seen(a, s->first_position) / WINDOW;
         plan->num_windows = max_idx(plan->num_windows, num_windows);
-        plan->partials_per_block = max_idx(plan->partials_per_block, min_idx(queries, BLOCK_QUERIES));
+        plan->partials_per_block = max_idx(plan->partials_per_block, round_up(min_idx(queries, BLOCK_QUERIES), TILE_ROWS));
         for (idx head = 0; head < plan->kv_heads; head++)
             for (idx block = ceil_div(queries, BLOCK_QUERIES) - 1; block >= 0; block--) {
                 const idx first = block * BLOCK_QUERIES;
@@ -276,9 +154,12 @@ static bool attention(const attention_args *a, int threads) {
                            .padded = round_up(a->head_size, LANES)};
     plan.partial_floats = plan.padded + LANES;
     const idx most_blocks = plan.kv_heads * (a->q.rows * plan.group / BLOCK_QUERIES + a->num_spans);
-    plan.queries = malloc(a->q.rows * a->q.cols * sizeof(float));
+    plan.scratch_floats = BLOCK_QUERIES * SCORE_STRIDE + TILE_PANELS(TILE_ROWS) * LANES * max_idx(WINDOW, a->head_size);
+    plan.scratch = aligned_alloc(64, threads * plan.scratch_floats * sizeof(float));
+    plan.queries = malloc((a->q.rows * a->q.cols + TILE_ROWS * a->head_size) * sizeof(float));
     plan.blocks = malloc(most_blocks * sizeof(query_block));
-    if (plan.queries && plan.blocks) {
+    if (plan.scratch && plan.queries && plan.blocks) {
+        memset(plan.queries + a->q.rows * a->q.cols, 0, TILE_ROWS * a->head_size * sizeof(float));
         list_blocks(&plan);
         const idx num_blocks = plan.num_blocks, num_window_tasks = plan.num_windows * plan.kv_heads;
         const idx enough = 4 * threads; /* tasks, to share them out evenly */
@@ -290,7 +171,8 @@ static bool attention(const attention_args *a, int threads) {
         if (plan.partials) {
             parallel_for(a->q.rows > TASK_ROWS ? threads : 1, plan.kv_heads, append_task, &plan);
             if (by_window) {
-                parallel_for(threads, num_window_tasks, window_task, &plan);
+                plan.num_window_tasks = min_idx(num_window_tasks, max_idx(threads, num_window_tasks / 32));
+                parallel_for(threads, plan.num_window_tasks, window_task, &plan);
                 parallel_for(a->q.rows > TASK_ROWS ? threads : 1, num_blocks, merge_task, &plan);
             } else {
                 parallel_for(threads, num_blocks, block_task, &plan);
@@ -298,6 +180,7 @@ static bool attention(const attention_args *a, int threads) {
         }
     }
     const bool allocated = plan.partials != NULL;
+    free(plan.scratch);
     free(plan.queries);
     free(plan.blocks);
     free(plan.partials);

@@ -20,6 +20,8 @@ BEGIN_TARGET
 #include "pages.h"
 #include "pointwise.h"
 
+#include "window.h"
+
 #include "attention.h"
 #include "gdn.h"
 END_TARGET

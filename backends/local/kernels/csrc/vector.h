@@ -169,20 +169,32 @@ INLINE float max_lane(vec v) {
     return top;
 }
 
-/* e^x to about 2 ulp: exactly 1 at 0, exactly 0 below -87, and capped at e^88. */
-INLINE part part_exp(part x) {
+/* e^x in place, for x up to 88, to about 2 ulp: exactly 1 at 0, and exactly 0 below -87. The parts
+ * take each step together, since one alone would wait for its own results. */
+enum { MOST_EXP_PARTS = 4 };
+INLINE void exp_of_parts(const int count, part *x) {
+#define EACH_X UNROLL for (int j = 0; j < count; j++)
     const part rounder = part_splat(0x1.8p23f); /* adding it leaves an integer in the low bits */
-    x = part_select((part_bits)(x > 88.0f), part_splat(88.0f), x);
-    part shifted = part_fma(x, part_splat(1.44269504f), rounder), n = shifted - rounder;
-    part r = part_fma(n, part_splat(2.12194440e-4f), part_fma(n, part_splat(-0.693359375f), x));
-    part series = part_splat(1.0f / 720);
     const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-    UNROLL for (int t = 0; t < 6; t++) series = part_fma(series, r, part_splat(terms[t]));
-    part_bits scaled = (part_bits)(series * (part)(((part_bits)shifted + 127) << 23));
-    return (part)(scaled & ~(part_bits)(x < -87.0f));
+    part shifted[MOST_EXP_PARTS], n[MOST_EXP_PARTS], r[MOST_EXP_PARTS], series[MOST_EXP_PARTS];
+    EACH_X shifted[j] = part_fma(x[j], part_splat(1.44269504f), rounder);
+    EACH_X n[j] = shifted[j] - rounder;
+    EACH_X r[j] = part_fma(n[j], part_splat(-0.693359375f), x[j]);
+    EACH_X r[j] = part_fma(n[j], part_splat(2.12194440e-4f), r[j]), series[j] = part_splat(1.0f / 720);
+    UNROLL for (int t = 0; t < 6; t++) EACH_X series[j] = part_fma(series[j], r[j], part_splat(terms[t]));
+    EACH_X {
+        const part_bits scaled = (part_bits)(series[j] * (part)(((part_bits)shifted[j] + 127) << 23));
+        x[j] = (part)(scaled & ~(part_bits)(x[j] < -87.0f));
+    }
 }
 
-INLINE vec exponential(vec x) { LANEWISE(part_exp(x.p[i])); }
+/* Capped at e^88. */
+INLINE part part_exp(part x) {
+    x = part_select((part_bits)(x > 88.0f), part_splat(88.0f), x);
+    exp_of_parts(1, &x);
+    return x;
+}
+
 INLINE vec sigmoid(vec x) { LANEWISE(1.0f / (1.0f + part_exp(-x.p[i]))); }
 INLINE vec silu(vec x) { LANEWISE(x.p[i] / (1.0f + part_exp(-x.p[i]))); }
 INLINE vec at_most(vec x, float most) {
