@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test soak ecosystem lint bench constraints
 
 demo: .venv/installed
-	$(BIN)/continuum demo
+	$(BIN)/continuum demo --quantize q8_0
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not soak" $(ARGS)

@@ -67,4 +67,4 @@ def check_demo(printed):
 
 
 def test_the_demo():
-    check_demo(as_json("demo"))
+    check_demo(as_json("demo", "--quantize", "q8_0"))

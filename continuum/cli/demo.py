@@ -16,6 +16,7 @@ from rich.text import Text
 from continuum import BackendError, BackendRegistry, Session
 from continuum.cli import support_agent
 from continuum.cli.console import JsonFlag, err, print_json, print_table, say
+from continuum.cli.local import QuantizeOption, local_backends
 from continuum.extras import require
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,16 +46,18 @@ def demo(
     ] = None,
     as_json: JsonFlag = False,
     in_child: Annotated[bool, typer.Option("--in-child", hidden=True)] = False,
+    quantize: QuantizeOption = None,
 ) -> None:
     """Watch a small support agent reuse its work, also in a second process."""
     require("the demo", "local,semantic", "torch", "sentence_transformers", "faiss")
     names = [name for name in _PHASES if name.startswith("new_process") == in_child]
+    if not as_json:
+        say(model + (f", quantised to {quantize.upper()} as it loads" if quantize else ""), "bold")
     with ExitStack() as stack:
         store = store or f"{stack.enter_context(tempfile.TemporaryDirectory())}/demo.db"
         phases = []
-        with Session.open(
-            store, backends=(backends := BackendRegistry()), semantic=True
-        ) as session:
+        backends = local_backends(quantize=quantize)
+        with Session.open(store, backends=backends, semantic=True) as session:
             for name in names:
                 if name in ("cold", "new_process_similar"):
                     with err.status("Loading the models, which a first run also downloads"):
@@ -64,12 +67,12 @@ def demo(
                 _show(phases[-1], as_json)
         if not in_child:
             with err.status("Starting a new process on the same store"):
-                later = _in_new_process(model, store)
+                later = _in_new_process(model, store, quantize)
             for phase in later:
                 _show(phase, as_json)
             phases += later
     if as_json:
-        print_json({"model": model, "phases": phases})
+        print_json({"model": model, "quantize": quantize, "phases": phases})
     else:
         saved, total = (
             sum(s[n] for p in phases for s in p["steps"]) for n in ("tokens_saved", "total_tokens")
@@ -97,8 +100,9 @@ def _run_phase(session: Session, model: str, name: str) -> dict[str, Any]:
     return {"phase": name, "seconds": time.perf_counter() - began, "steps": steps}
 
 
-def _in_new_process(model: str, store: str) -> list[dict[str, Any]]:
+def _in_new_process(model: str, store: str, quantize: str | None) -> list[dict[str, Any]]:
     arguments = ["demo", "--in-child", "--json", "--model", model, "--store", store]
+    arguments += ["--quantize", quantize] if quantize else []
     # -P: a folder named continuum in the working directory must not hide the installed package.
     done = subprocess.run(
         [sys.executable, "-P", "-m", "continuum.cli", *arguments], capture_output=True

@@ -24,7 +24,7 @@ from continuum.cli.console import (
     progress,
     say,
 )
-from continuum.cli.local import ChatTemplateOption, local_backends
+from continuum.cli.local import ChatTemplateOption, KvOption, QuantizeOption, local_backends
 from continuum.prices import LOCAL_PREFIXES, Prices
 from continuum.sizes import format_size, parse_size
 
@@ -65,6 +65,8 @@ def run(
     prices: PriceOption = None,
     max_cost: MaxCostOption = None,
     chat_template: ChatTemplateOption = None,
+    quantize: QuantizeOption = None,
+    kv: KvOption = None,
 ) -> None:
     """Run a log of requests and write the replies. One that fails does not stop the others."""
     from continuum.reporting.logs import Reading, read_requests
@@ -97,7 +99,7 @@ def run(
         session = stack.enter_context(
             Session.open(
                 store,
-                backends=local_backends(chat_template=chat_template),
+                backends=local_backends(chat_template=chat_template, quantize=quantize, kv=kv),
                 namespace=namespace,
                 memory=memory,
                 disk=disk,

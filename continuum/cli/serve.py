@@ -19,7 +19,7 @@ from continuum.cli.console import (
     err,
     say,
 )
-from continuum.cli.local import ChatTemplateOption, local_backends
+from continuum.cli.local import ChatTemplateOption, KvOption, QuantizeOption, local_backends
 from continuum.errors import InvalidRequest
 from continuum.extras import require
 from continuum.policy import CacheMode
@@ -82,6 +82,8 @@ def serve(
     max_cost: MaxCostOption = None,
     prompt_cache: PromptCacheOption = False,
     chat_template: ChatTemplateOption = None,
+    quantize: QuantizeOption = None,
+    kv: KvOption = None,
     prefetch: Annotated[
         bool, typer.Option(help="Prefill a thinking model's next turn while idle.")
     ] = True,
@@ -112,7 +114,7 @@ def serve(
         Session.open(
             store,
             id="server",
-            backends=local_backends(chat_template=chat_template),
+            backends=local_backends(chat_template=chat_template, quantize=quantize, kv=kv),
             memory=memory,
             disk=disk,
             semantic=semantic,

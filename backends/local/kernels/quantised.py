@@ -39,8 +39,8 @@ class Quantised:
     @classmethod
     def of(cls, weight: torch.Tensor, type: BlockType) -> Quantised:
         """Rounds to one of the types that `gguf` can write."""
-        parts = (gguf.quantize(rows.float().numpy(), type) for rows in weight.split(1024))
-        return cls(np.concatenate(list(parts)), type)
+        parts = weight.split(max(1, 2**15 // weight.shape[1]))  # each stays in the cache
+        return cls(np.concatenate([gguf.quantize(x.float().numpy(), type) for x in parts]), type)
 
     @property
     def blocks_per_row(self) -> int:
