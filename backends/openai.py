@@ -53,6 +53,8 @@ class OpenAIBackend(RemoteBackend):
         api, body = CHAT if request.prompt is None else COMPLETIONS, _body(request)
         if type(top := body.get("logprobs")) is int and api is CHAT:
             body |= {"logprobs": True, "top_logprobs": top}
+        elif top is True and api is COMPLETIONS:
+            body["logprobs"] = body.pop("top_logprobs", 0)
         if context.format_class:
             body["response_format"] = _strict(body["response_format"], context.format_class)
         if self._streams:

@@ -45,7 +45,7 @@ HINTS = frozenset(
 
 def is_local(model: str) -> bool:
     """By the name alone, so that it holds in a replay where no backend can be loaded."""
-    return model.startswith("hf:")
+    return model.startswith(("hf:", "ollama:"))
 
 
 def has_seed(options: Mapping[str, Any]) -> bool:

@@ -23,6 +23,7 @@ from continuum.pipeline.call import (
     make_foreign_call,
 )
 from continuum.pipeline.controls import Location, SessionControls, of_type
+from continuum.pipeline.counting import count_tokens
 from continuum.pipeline.graph_host import GraphHost
 from continuum.pipeline.ignoring import Ignored, names_of
 from continuum.pipeline.lookup import Hit, Miss, alookup, complete, lookup, serve
@@ -208,6 +209,12 @@ class Session(SessionControls):
     ) -> Stream:
         call, cancellation = self._call("prompt", prompt, model, options), Cancellation()
         return Stream(serve(self._runtime, call, cancellation, True), cancellation)
+
+    def count_tokens(
+        self, messages: Sequence[Message], *, model: str | None = None, **options: Any
+    ) -> int:
+        """How many tokens the prompt of this chat has on a local model. No weights are loaded."""
+        return count_tokens(self._runtime, self._call("messages", messages, model, options))
 
     async def arun(
         self, graph: Graph, inputs: Inputs | None = None, run_id: str | None = None

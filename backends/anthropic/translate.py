@@ -28,6 +28,7 @@ def translate(request: Request) -> Json:
     if request.prompt is not None:
         raise InvalidRequest("Anthropic has no raw completions: use chat in place of generate")
     body: Json = {**request.options, "model": request.model}
+    body.pop("continue_final_message", None)  # it always does
     for name, neutral in _NEUTRAL.items():
         if body.pop(name, neutral) != neutral:
             raise InvalidRequest(f"Anthropic implements {name!r} only as {neutral!r}")

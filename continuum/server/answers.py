@@ -30,7 +30,9 @@ class Answer(NamedTuple):
 
 
 def error_body(refusal: Refusal, api: Api) -> Json:
-    return refusal.body or api.render_error(refusal)
+    """A served model's provider may have another shape for errors than the API that was called."""
+    own = api.render_error(refusal)
+    return refusal.body if refusal.body and own.keys() <= refusal.body.keys() else own
 
 
 def refused(refusal: Refusal, api: Api) -> Answer:

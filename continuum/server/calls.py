@@ -11,13 +11,13 @@ import orjson
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from continuum.server import served
 from continuum.server.answers import JSON, Answer, error_body, refusal_for, refused
 from continuum.server.credentials import tenant_of
 from continuum.server.metrics import Metrics
 from continuum.server.providers import PREFIX, provider_of, upstream_name
 from continuum.server.proxy import Proxy
 from continuum.server.requests import cache_options, parse_body, read_body
+from continuum.server.served import COUNTING, Served, is_served
 from continuum.server.settings import Settings
 from continuum.server.upstreams import Upstream, own_path
 from continuum.session import Session
@@ -36,7 +36,7 @@ class Route:
         self.path = re.sub(r"^\w+://[^/]*", "", self.upstream.url(path)) if self.upstream else path
         self.api = registry.find(self.path)
         self.errors = self.api or provider_of(self.provider).errors
-        if self.api and not self.api.translates and not self.upstream:
+        if self.api and not is_served(self.api, settings) and not self.upstream:
             self.api = None
         self.is_stored = request.method == "POST" and "content-encoding" not in request.headers
 
@@ -57,8 +57,7 @@ class Calls:
         self._session, self._settings = session, settings
         self._proxy, self._metrics = proxy, metrics
         self._num_admitted = 0
-        card = {"object": "model", "created": int(time.time()), "owned_by": "continuum"}
-        self._cards = [{"id": name, **card} for name in settings.models]
+        self._served = Served(settings)
         metrics.in_flight.set_function(lambda: self._num_admitted)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -139,61 +138,78 @@ class Calls:
                 kind = dict(answer.headers).get(b"content-type", b"").decode("latin-1")
                 if not api or not api.is_stream(200, {"content-type": kind}):
                     return answer._replace(status=refusal.status)
-                last = api.framing.encode(error_body(refusal, api))
+                last = api.framing.encode(api.error_event(error_body(refusal, api)))
         return answer._replace(body=last)
 
     async def _call(
         self, session: Session, request: Request, route: Route, api: Api, body: Json, content: bytes
     ) -> Answer:
-        path, models = own_path(request), self._settings.models
-        model = None if path.startswith(PREFIX) else models.get(body.get("model", ""))
-        if route.upstream and not model:
+        if route.upstream and not self._is_ours(request, body):
             return await self._proxy.serve(session, route.upstream, api, request, content)
-        if not models or path.startswith(PREFIX):
+        return await self._serve(session, request, route, api, body)
+
+    def _is_ours(self, request: Request, body: Json) -> bool:
+        return not own_path(request).startswith(PREFIX) and body.get("model") in self._served.names
+
+    async def _serve(
+        self, session: Session, request: Request, route: Route, api: Api, body: Json
+    ) -> Answer:
+        if not self._served.names or (path := own_path(request)).startswith(PREFIX):
             raise _unknown_route(request, route)
         for name in ("model", api.prompt_field):
             if body.get(name) is None:
                 raise Refusal(400, f"{name} is required", name)
-        if not model:
+        if not self._is_ours(request, body):
             raise self._unknown_model(body["model"])
-        return await served.serve(session, model, api, path, body)
+        return await self._served.serve(session, api, path, body)
 
     async def _other(
         self, session: Session, request: Request, route: Route, content: bytes
     ) -> Answer:
-        listing = re.fullmatch(r"/v1/models(?:/(.+))?", own_path(request))
-        is_ours = self._cards and (route.provider == "openai" or not route.upstream)
+        names, path = self._served.names, own_path(request)
+        if names and route.is_stored and (api := COUNTING.get(path)):
+            body = parse_body(content, {})
+            if not route.upstream or self._is_ours(request, body):
+                return await self._serve(session, request, route, api, body)
+        listing = re.fullmatch(r"/v1/models(?:/(.+))?", path)
+        is_ours = names and (route.provider == "openai" or not route.upstream)
         if listing and is_ours and request.method in ("GET", "HEAD"):
             return await self._models(session, request, route, listing[1])
         if route.upstream:
             return await self._proxy.relay(session, route.upstream, request, content)
-        if route.api and self._cards and request.method != "POST":
+        if route.api and names and request.method != "POST":
             raise Refusal(405, f"{route.label} takes only POST", headers={"allow": "POST"})
         raise _unknown_route(request, route)
 
     async def _models(
         self, session: Session, request: Request, route: Route, name: str | None
     ) -> Answer:
-        cards = self._cards
-        if route.upstream and name not in self._settings.models and not session.replays():
+        cards = self._served.cards(route.provider)
+        if route.upstream and name not in self._served.names and not session.replays():
             if isinstance(theirs := await self._proxy.models(route.upstream, request), Answer):
                 return theirs
             cards = cards + theirs
         if name is None:
-            return Answer(200, [JSON], orjson.dumps({"object": "list", "data": cards}))
+            page: Json = {"object": "list"}
+            if route.provider == "anthropic":
+                page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+            return Answer(200, [JSON], orjson.dumps(page | {"data": cards}))
         if found := next((one for one in cards if one.get("id") == name), None):
             return Answer(200, [JSON], orjson.dumps(found))
         raise self._unknown_model(name)
 
     def _unknown_model(self, name: str) -> Refusal:
-        names = ", ".join(self._settings.models)
+        names = ", ".join(self._served.names)
         message = f"the model {name[:80]!r} is not served here; there are: {names}"
         return Refusal(404, message, "model", "model_not_found")
 
 
 def _unknown_route(request: Request, route: Route) -> Refusal:
     where, name = f"{request.method} {request.scope['path'][:80]!r}", route.provider[:80]
-    return Refusal(404, f"{where} is not served here, and there is no upstream for {name!r}")
+    message = f"{where} is not served here, and there is no upstream for {name!r}"
+    if route.path == "/v1/embeddings":
+        message += "; name a model with --embedding-model"
+    return Refusal(404, message)
 
 
 async def _start(answer: Answer, send: Send) -> None:

@@ -59,6 +59,8 @@ class Settings:
     """Whether each key has a namespace, and a forwarded one must still be valid to get hits."""
     prefetch: bool = True
     """Whether a local model reads each conversation, as its next turn will have it, while idle."""
+    embedding_models: Mapping[str, str] = field(default_factory=dict)
+    """As `models`, for /v1/embeddings: a sentence-transformers model's hub name or folder."""
 
     @cached_property
     def key_digests(self) -> frozenset[bytes]:
@@ -66,7 +68,9 @@ class Settings:
         return frozenset(digest("API key", key) for key in self.api_keys)
 
     def __post_init__(self) -> None:
-        if not self.models and not self.upstream and not self.upstreams:
+        if twice := self.models.keys() & self.embedding_models.keys():
+            raise InvalidRequest(f"{min(twice)!r} names both a model and an embedding model")
+        if not (self.models or self.embedding_models or self.upstream or self.upstreams):
             raise InvalidRequest("there is nothing to serve: give a model, an upstream or both")
         if self.upstream is not None:
             check_base_url(self.upstream, "upstream")

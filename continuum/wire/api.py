@@ -175,7 +175,8 @@ class Api(ABC):
         """Whether the session's own models can be asked through it."""
         return type(self).translate is not Api.translate
 
-    def translate(self, body: Json) -> Translation:
+    def translate(self, body: Json, model: str) -> Translation:
+        """`model` is the session's name for the one that the body names."""
         raise Refusal(400, f"a served model cannot be asked at {self.route}", "model")
 
     # Streams that count tokens only when asked to
@@ -229,6 +230,10 @@ class Api(ABC):
     def as_hit(self, response: Json) -> Json:
         """With the usage of a call that computed no token of its prompt."""
         return response
+
+    def error_event(self, error: Json) -> Json:
+        """What ends a stream that has failed with this body."""
+        return error
 
     def render_error(self, refusal: Refusal) -> Json:
         """By default in OpenAI's shape."""

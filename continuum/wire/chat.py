@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import time
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 
 import orjson
 
 from continuum.calls import Delta, Reply, usage_of
-from continuum.wire.api import Api, Json, Refusal, StreamError
+from continuum.wire.api import Api, Json, StreamError
 from continuum.wire.merging import merge
 from continuum.wire.parts import names_a_file
-from continuum.wire.sse import Events
+from continuum.wire.served.chat import ChatTranslation
+from continuum.wire.sse import DONE, Events
 
-COMPLETION_MAX_TOKENS = 16
-DONE = "[DONE]"
 _JOINED = ("text", "logprobs")
 """Of a choice's own fields, those that come piece by piece."""
 _FAILURES = ("error", "abort")
@@ -26,8 +23,6 @@ FINISHED = frozenset(
     | {"complete", "finish", "stop_criteria_met", "tool_call"}
 )
 """The reasons, in lower case, that OpenAI and other servers give for a reply that did not fail."""
-_ONLY_AS: Json = {"n": 1, "best_of": 1, "echo": False, "suffix": ""}
-_ONLY_AS |= {"logprobs": False, "top_logprobs": 0}
 
 
 def _text(content: object) -> str:
@@ -169,62 +164,6 @@ def _options(body: Json, prompt_field: str) -> Json:
     return {name: value for name, value in body.items() if value is not None and name not in others}
 
 
-class _Translation:
-    """With OpenAI's defaults, so a request with no temperature is sampled."""
-
-    def __init__(self, body: Json, prompt_field: str) -> None:
-        self._body, self._is_chat = body, prompt_field == "messages"
-        self.prompt = prompt = body[prompt_field]
-        self.options = {"temperature": 1, **_options(body, prompt_field)}
-        for name, neutral in _ONLY_AS.items():
-            if self.options.pop(name, neutral) != neutral:
-                shown = orjson.dumps(neutral).decode()
-                raise Refusal(400, f"this server takes {name} only as {shown}", name)
-        if not self._is_chat:
-            self.options.setdefault("max_tokens", COMPLETION_MAX_TOKENS)
-            if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-                if len(prompt) > 1:
-                    raise Refusal(400, "this server takes one prompt in a request", "prompt")
-                self.prompt = prompt[0]
-        kind = "chat.completion.chunk" if body.get("stream") else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": kind if self._is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": body["model"],
-        }
-
-    def whole(self, reply: Reply) -> Json:
-        thought = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-        said = self._saying("message", reply.message | thought, reply.finish_reason)
-        return said | {"usage": self._usage(reply)}
-
-    def opening(self) -> Iterator[object]:
-        if self._is_chat:
-            yield self._saying("delta", {"role": "assistant"})
-
-    def events(self, delta: Delta) -> Iterator[object]:
-        pieces = (delta.text, delta.reasoning, delta.tool_calls)
-        named = zip(("content", "reasoning_content", "tool_calls"), pieces, strict=True)
-        yield self._saying("delta", {name: piece for name, piece in named if piece})
-
-    def closing(self, reply: Reply) -> Iterator[object]:
-        empty = {} if reply.text or reply.tool_calls else {"content": ""}
-        yield self._saying("delta", empty | (reply.message_fields or {}), reply.finish_reason)
-        if _wants_usage(self._body):
-            yield {**self._head, "choices": [], "usage": self._usage(reply)}
-        yield DONE
-
-    def _saying(self, name: str, fields: Json, finish_reason: str | None = None) -> Json:
-        said = {name: fields} if self._is_chat else {"text": fields.get("content") or ""}
-        choice = {"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}
-        return {**self._head, "choices": [choice]}
-
-    def _usage(self, reply: Reply) -> Json:
-        step = reply.step
-        return reply.usage | usage_of(step.total_tokens, step.output_tokens, step.tokens_saved)
-
-
 class Chat(Api):
     provider, route = "openai", "/chat/completions"
     framing, assembler, last_event = Events, ChunkAssembler, DONE
@@ -246,8 +185,8 @@ class Chat(Api):
         body = entry["body"] if is_batch_line else entry
         return (body["messages"], _options(body, "messages")) if "messages" in body else None
 
-    def translate(self, body: Json) -> _Translation:
-        return _Translation(body, self.prompt_field)
+    def translate(self, body: Json, model: str) -> ChatTranslation:
+        return ChatTranslation(body, self.prompt_field, _wants_usage(body))
 
     def with_usage(self, body: Json) -> Json | None:
         given = body.get("stream_options") or {}

@@ -10,6 +10,7 @@ import orjson
 from continuum.calls import Delta, Reply, usage_of
 from continuum.wire.api import EVENTS, Api, Json, Refusal, StreamError
 from continuum.wire.parts import names_a_file, parts_of, tool_call
+from continuum.wire.served.messages import MessagesTranslation
 from continuum.wire.sse import NamedEvents
 from continuum.wire.tools import reaches_a_service
 
@@ -27,6 +28,7 @@ _PROVIDER_TOOLS = ("web_", "code_execution_", "tool_search_", "mcp_", "advisor_"
 _PLAIN_ORDER = re.compile(r"((redacted_)?thinking )*(text )?(tool_use )*")
 _PLAIN_FIELDS = {"text": {"type", "text"}, "tool_use": {"type", "id", "name", "input", "caller"}}
 _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
+_ERROR_TYPES = {402: "billing_error", 404: "not_found_error", 413: "request_too_large"}
 _INCOMPLETE, _UNREAD = "incomplete_content", "<unread delta>"
 THINKING = ("thinking", "redacted_thinking")
 
@@ -187,6 +189,9 @@ class Messages(Api):
             or names_a_file(body.get("messages"))
         )
 
+    def translate(self, body: Json, model: str) -> MessagesTranslation:
+        return MessagesTranslation(body, model)
+
     def has_reason(self, response: Json) -> bool:
         return bool(response.get("stop_reason"))
 
@@ -245,6 +250,7 @@ class Messages(Api):
 
     def render_error(self, refusal: Refusal) -> Json:
         kind = super().render_error(refusal)["error"]["type"].replace("server_", "api_")
+        kind = _ERROR_TYPES.get(refusal.status, kind)
         return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
 

@@ -8,7 +8,9 @@ import orjson
 
 from continuum.calls import Delta, Reply, usage_of
 from continuum.wire.api import Api, Json, StreamError
+from continuum.wire.items import item_events
 from continuum.wire.parts import names_a_file, tool_call
+from continuum.wire.served.responses import ResponsesTranslation
 from continuum.wire.sse import NamedEvents
 from continuum.wire.tools import reaches_a_service
 
@@ -25,17 +27,6 @@ _PROVIDER_TOOLS = (
 )
 _LIMITS = ("max_output_tokens", "max_tokens", "content_filter")
 """The reasons for an incomplete response that asking again would not change."""
-_TEXT_EVENTS = {
-    "output_text": ("output_text", "text"),
-    "refusal": ("refusal", "refusal"),
-    "reasoning_text": ("reasoning_text", "text"),
-    "summary_text": ("reasoning_summary_text", "text"),
-    "function_call": ("function_call_arguments", "arguments"),
-    "custom_tool_call": ("custom_tool_call_input", "input"),
-}
-"""By the type of a part or item: the name of its events, and the field that they fill."""
-
-Events = Iterator[tuple[str, Json]]
 
 
 class ResponseAssembler:
@@ -57,42 +48,6 @@ class ResponseAssembler:
                 self.response, self.has_ended = news["response"], True
                 self.response["output"] = self.response.get("output") or self._items
         return Delta()
-
-
-def _emptied(whole: Json) -> Json:
-    return {**whole, _TEXT_EVENTS[whole["type"]][1]: ""} if whole["type"] in _TEXT_EVENTS else whole
-
-
-def _text_events(whole: Json, where: Json) -> Events:
-    if whole["type"] in _TEXT_EVENTS:
-        name, field = _TEXT_EVENTS[whole["type"]]
-        extra = {"logprobs": whole.get("logprobs") or []} if name == "output_text" else {}
-        yield f"{name}.delta", {**where, **extra, "delta": whole[field]}
-        for index, note in enumerate(whole.get("annotations") or ()):
-            yield (
-                f"{name}.annotation.added",
-                {**where, "annotation_index": index, "annotation": note},
-            )
-        named = {"name": whole["name"]} if "name" in whole else {}
-        yield f"{name}.done", {**where, **extra, **named, field: whole[field]}
-
-
-def _item_events(item: Json, output_index: int) -> Events:
-    lists = {name: item[name] for name in ("summary", "content") if item.get(name)}
-    opening = {**_emptied(item), **{name: [] for name in lists}}
-    opening |= {"status": "in_progress"} if item.get("status") else {}
-    yield "output_item.added", {"output_index": output_index, "item": opening}
-    where = {"item_id": item.get("id"), "output_index": output_index}
-    yield from _text_events(item, where)
-    for field, parts in lists.items():
-        name = "reasoning_summary_part" if field == "summary" else "content_part"
-        for index, part in enumerate(parts):
-            here = {**where, f"{field}_index": index}
-            bare: Json = {"annotations": []} if "annotations" in part else {}
-            yield f"{name}.added", {**here, "part": _emptied(part) | bare}
-            yield from _text_events(part, here)
-            yield f"{name}.done", {**here, "part": part}
-    yield "output_item.done", {"output_index": output_index, "item": item}
 
 
 def _runs_at_client(tool: Json) -> bool:
@@ -131,6 +86,14 @@ class Responses(Api):
             or any(item.get("type") == "item_reference" or item.keys() == {"id"} for item in items)
             or names_a_file(items)
         )
+
+    def translate(self, body: Json, model: str) -> ResponsesTranslation:
+        return ResponsesTranslation(body)
+
+    def error_event(self, error: Json) -> Json:
+        """The API has the fields at the top, and its SDKs raise only on those in `error`."""
+        fields = error["error"] if isinstance(error["error"], dict) else {}
+        return {**fields, **error, "type": "error"}
 
     def read_reply(self, response: Json) -> Reply:
         if response.get("error") or response["status"] not in ("completed", "incomplete"):
@@ -176,7 +139,7 @@ class Responses(Api):
         }
         events = [("created", begun), ("in_progress", begun)]
         for index, item in enumerate(response["output"]):
-            events += _item_events(item, index)
+            events += item_events(item, index)
         events.append((response["status"], {"response": response}))
         for number, (name, fields) in enumerate(events):
             yield {"type": f"response.{name}", "sequence_number": number, **fields}

@@ -11,6 +11,8 @@ from sseclient import SSEClient
 
 from continuum.wire.api import Framing
 
+DONE = "[DONE]"
+"""The last event of OpenAI's chat and text completions."""
 _BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
 
 
