@@ -10,12 +10,15 @@ from typing import NamedTuple
 _PACKED = struct.Struct(">2I3Q")
 TRANSFORMERS_LAYOUT_VERSION = 1
 """Raise it with any change to how the `transformers` runner lays out state."""
+LONG_ROPE = " long RoPE"
+"""Ends the numerics of a sequence so long that LongRoPE gives all of it other angles."""
 
 
 class Maker(enum.IntEnum):
     KERNELS = 0
     TRANSFORMERS = 1
     TRANSFORMERS_NO_REUSE = 2
+    KERNELS_LONG_ROPE = 3
 
 
 class StateKind(NamedTuple):
@@ -30,6 +33,11 @@ class StateKind(NamedTuple):
     @property
     def has_checkpoints(self) -> bool:
         return self.shape[2] > 0
+
+    def numerics(self, of_kernels: str) -> str:
+        if self.maker is Maker.KERNELS_LONG_ROPE:
+            return of_kernels + LONG_ROPE
+        return of_kernels if self.maker is Maker.KERNELS else transformers_numerics()
 
     def pack(self) -> bytes:
         return _PACKED.pack(self.maker, *self.shape)

@@ -51,6 +51,8 @@ class ParallelBackend(LocalBackend):
                 raise InvalidRequest(f"{name} must be a second at least, not {seconds!r}")
         if (device := settings.pop("device", "cpu")) not in ("auto", "cpu"):
             raise InvalidRequest(f"a group of ranks runs on the CPU, not on {device!r}")
+        if settings.get("kernels") == "transformers":
+            raise InvalidRequest("a group of ranks runs on the kernels, not through transformers")
         super().__init__("cpu", **settings)
 
         from continuum.backends.parallel.group import Group

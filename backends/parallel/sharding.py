@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from continuum.backends.local.kernels.interface import Kernels, Matrix
+from continuum.backends.local.kernels.interface import AttentionShape, Kernels, Matrix
 from continuum.backends.local.kernels.quantised import Quantised, Weight
 from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.loading.weights import Linear, Tensors, Weights
@@ -47,6 +47,12 @@ class Sharding:
 
     def __post_init__(self) -> None:
         arch, heads = self.whole, self.whole.attention
+        kind, ways = arch.config.model_type, arch.family.splits
+        if not ways or arch.rope.long:
+            what = "with LongRoPE " if arch.rope.long else ""
+            raise InvalidRequest(f"a {kind!r} model {what}does not run on a group of ranks")
+        if self.tp > 1 and "tp" not in ways:
+            raise InvalidRequest(f"a {kind!r} model cannot be split among tp ranks; use pp")
         if self.pp > len(arch.is_recurrent):
             raise InvalidRequest(f"{len(arch.is_recurrent)} layers do not make {self.pp} stages")
         counts = {"attention heads": heads.heads, "feed-forward columns": arch.mlp_size}
@@ -72,16 +78,19 @@ class Sharding:
 
     def architecture(self, rank: int) -> Architecture:
         arch, tp, layers = self.whole, self.tp, self.layers(rank)
-        heads, gdn, experts = arch.attention, arch.gdn, arch.experts
+        gdn, experts = arch.gdn, arch.experts
+
+        def narrowed(shape: AttentionShape) -> AttentionShape:
+            return shape._replace(heads=shape.heads // tp, kv_heads=max(1, shape.kv_heads // tp))
+
         return replace(
             arch,
             vocab_size=len(self.vocabulary(rank)),
             mlp_size=arch.mlp_size // tp,
             ties_embeddings=arch.ties_embeddings and tp == self.pp == 1,
             is_recurrent=arch.is_recurrent[layers.start : layers.stop],
-            attention=heads._replace(
-                heads=heads.heads // tp, kv_heads=max(1, heads.kv_heads // tp)
-            ),
+            attention=narrowed(arch.attention),
+            layer_attention=tuple(map(narrowed, arch.layer_attention[layers.start : layers.stop])),
             gdn=gdn
             and gdn._replace(key_heads=gdn.key_heads // tp, value_heads=gdn.value_heads // tp),
             experts=experts

@@ -91,6 +91,9 @@ def follower(job):
         ("qwen3_5", {"num_hidden_layers": 9}),
         ("qwen3_5_moe", {"stacks_experts": True}),
         ("qwen3_next", {}),
+        ("qwen3_moe", {}),
+        ("ministral", {}),
+        ("ministral3", {"multimodal": True}),
     ],
 )
 def test_every_family_runs_sharded(job, seeded, family, changes):
@@ -98,6 +101,15 @@ def test_every_family_runs_sharded(job, seeded, family, changes):
     expected = cold(tokens(50), model, **EXACT)
     assert close_to(*job.generate("tp", tokens(50), model=model, **EXACT), expected)
     assert same_bits(*job.generate("pp", tokens(50), model=model, **EXACT), expected)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gpt_oss", "phi3"])
+def test_some_families_run_only_in_stages(job, seeded, family):
+    model = seeded(family)
+    expected = cold(tokens(50), model, **EXACT)
+    assert same_bits(*job.generate("pp", tokens(50), model=model, **EXACT), expected)
+    with pytest.raises(RuntimeError, match="cannot be split among tp ranks; use pp"):
+        job.generate("tp", [1], model=model)
 
 
 def test_images_run_sharded(job, seeded):
@@ -132,7 +144,9 @@ def test_a_model_that_cannot_be_split_is_refused_and_the_group_goes_on(job, seed
     with pytest.raises(RuntimeError, match="InvalidRequest: 1 layers do not make 2 stages"):
         job.generate("pp", [1], model=seeded("llama", num_hidden_layers=1))
     with pytest.raises(RuntimeError, match="does not run on the kernels"):
-        job.generate("pp", [1], model=seeded("mistral"))
+        job.generate("pp", [1], model=seeded("gemma2"))
+    with pytest.raises(RuntimeError, match="'gemma4_text' model does not run on a group"):
+        job.generate("pp", [1], model=seeded("gemma4"))
     lacking = seeded("llama", seed=5)
     config = ROOT / folders(lacking)[0] / "config.json"
     config.write_text(config.read_text().replace('hidden_layers": 2', 'hidden_layers": 3'))

@@ -88,6 +88,11 @@ class _Recording(TorchDispatchMode):
             out = array.new_empty((len(index), array.shape[1]))
             self.steps.append(lambda: out.copy_(array[index]))
             return out
+        is_cast = operation is aten._to_copy.default and options.keys() == {"dtype"}
+        if is_cast or operation in (aten.add.Tensor, aten.mul.Tensor):
+            out = torch.empty_like(operation(*arguments, **(options or {})))
+            self.steps.append(lambda: out.copy_(operation(*arguments, **(options or {}))))
+            return out
         is_free = operation.is_view or operation in (
             aten.empty.memory_format,
             aten.new_empty.default,

@@ -74,7 +74,7 @@ def test_pages_without_a_checkpoint_save_nothing_until_they_are_seen_twice(hybri
 
 
 def test_a_new_process_resumes_from_disk_on_either_runner(dense, hybrid, seeded, tmp_path):
-    models = [dense, hybrid, seeded("mistral"), seeded("mamba")]
+    models = [dense, hybrid, seeded("gemma2"), seeded("mamba")]
     with Session.open(tmp_path / "a.db") as session:
         for model in models:
             session.generate(tokens(70), model=model, max_tokens=1)

@@ -148,7 +148,7 @@ def test_a_draft_is_accepted_only_as_far_as_the_grammar_would_have_gone(model, m
 
 
 def test_it_streams_works_on_the_transformers_runner_and_needs_no_template(seeded):
-    session, options = local_session(), {"model": seeded("mistral"), "response_format": Cat}
+    session, options = local_session(), {"model": seeded("gemma2"), "response_format": Cat}
     stream = session.stream(user("Go"), **options)
     assert Cat.model_validate_json("".join(delta.text for delta in stream))
     assert Cat.model_validate_json(session.generate("A cat: ", **options).text)

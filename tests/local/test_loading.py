@@ -65,7 +65,7 @@ LONGROPE = {
             "lacks the weight model.layers.0.post_feed",
         ),
         (
-            edit_config(model_type="mistral", intermediate_size=90),
+            edit_config(hidden_act="gelu", intermediate_size=90),
             r"down_proj.*\(72, 100\).*\(72, 90",
         ),
         (edit_config(intermediate_size=90), r"gate_proj.weight.*\(100, 72\).*\(90, 72\)"),

@@ -45,7 +45,7 @@ def error_against_transformers(model, prompt, reply):
     return np.abs(as_array(reply.logprobs) - expected).max()
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma2", "mamba", "mamba2", "lfm2", "rwkv"])
+@pytest.mark.parametrize("family", ["gemma2", "mamba", "mamba2", "lfm2", "rwkv"])
 def test_a_prefix_is_reused_from_memory_and_from_disk_within_the_tolerance(
     seeded, family, tmp_path
 ):
@@ -63,7 +63,7 @@ def test_a_prefix_is_reused_from_memory_and_from_disk_within_the_tolerance(
 
 
 def test_a_sliding_window_is_recomputed_and_never_cut_back(seeded):
-    model, session, prompt = seeded("mistral", sliding_window=8), local_session(), tokens(30)
+    model, session, prompt = seeded("mistral"), local_session(kernels="transformers"), tokens(30)
     session.generate(prompt, model=model, **EXACT)
     first, again = (session.generate(prompt[:10], model=model, **EXACT) for _ in range(2))
     assert (first.step.matched_len, first.step.prefix_hit_len) == (10, 0)
@@ -74,7 +74,7 @@ def test_a_sliding_window_is_recomputed_and_never_cut_back(seeded):
 
 
 def test_a_window_that_is_not_full_yet_is_restored_too(seeded):
-    model, session = seeded("mistral"), local_session()
+    model, session = seeded("mistral"), local_session(kernels="transformers")
     for length in (3, 7, 8, 9, 10, 20):
         reply = session.generate(tokens(length), model=model, **{**EXACT, "max_tokens": 1})
         assert reply.step.cache_hit == (length > 3)
@@ -83,7 +83,7 @@ def test_a_window_that_is_not_full_yet_is_restored_too(seeded):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("llama", {"hidden_act": "gelu"}), ("mistral", {"sliding_window": 4096})],
+    [("llama", {"hidden_act": "gelu"}), ("gemma2", {"sliding_window": 4096})],
 )
 def test_state_that_only_grows_is_reused_to_the_token(seeded, family, changes):
     model, session = seeded(family, **changes), local_session()

@@ -1,5 +1,7 @@
 """Small checkpoints with seeded weights, written by `transformers` itself."""
 
+import copy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -42,6 +44,65 @@ EXPERTS = {
     "moe_intermediate_size": 28,
     "shared_expert_intermediate_size": 44,
 }
+QWEN3_EXPERTS = {
+    "head_dim": 24,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 28,
+    "norm_topk_prob": True,
+}
+ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 64.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+GEMMA4 = {
+    "num_hidden_layers": 5,
+    "sliding_window": 8,
+    "layer_types": [f"{k}_attention" for k in ("sliding", "sliding", "full", "sliding", "full")],
+    "head_dim": 20,
+    "global_head_dim": 40,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "final_logit_softcapping": 5.0,
+}
+GEMMA4_LARGE = ALTERNATING | {
+    "num_hidden_layers": 2,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 28,
+}
+GPT_OSS = ALTERNATING | {
+    "head_dim": 20,
+    "intermediate_size": 28,
+    "num_local_experts": 7,
+    "num_experts_per_tok": 3,
+    "swiglu_limit": 1.5,
+    "max_position_embeddings": 131072,
+}
+PIXELS = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+PIXELS |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+OUTER_CONFIGS = {
+    "mistral": ("Mistral3Config", {"vision_config": PIXELS, "tie_word_embeddings": False}),
+    "ministral3": ("Mistral3Config", {"vision_config": PIXELS, "tie_word_embeddings": False}),
+    "gemma3": ("Gemma3Config", {"vision_config": PIXELS, "mm_tokens_per_image": 4}),
+    "gemma4": ("Gemma4Config", {}),
+}
+"""The multimodal layouts of which only the text model is run."""
 FAMILIES = {
     "llama": ("LlamaConfig", {"tie_word_embeddings": True}),
     "qwen2": ("Qwen2Config", {}),
@@ -49,8 +110,17 @@ FAMILIES = {
     "qwen3_5": ("Qwen3_5TextConfig", HYBRID),
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", HYBRID | EXPERTS),
     "qwen3_next": ("Qwen3NextConfig", HYBRID | EXPERTS),
-    # These run on the transformers runner.
     "mistral": ("MistralConfig", {"sliding_window": 8}),
+    "ministral": ("MinistralConfig", ALTERNATING | {"head_dim": 20}),
+    "ministral3": ("Ministral3Config", {"head_dim": 20, "rope_parameters": MINISTRAL3_ROPE}),
+    "gemma3": ("Gemma3TextConfig", ALTERNATING | {"head_dim": 20, "query_pre_attn_scalar": 12}),
+    "gemma4": ("Gemma4TextConfig", GEMMA4),
+    "gemma4_unified": ("Gemma4UnifiedTextConfig", GEMMA4 | GEMMA4_LARGE),
+    "gemma4_moe": ("Gemma4TextConfig", GEMMA4 | GEMMA4_LARGE | GEMMA4_EXPERTS),
+    "qwen3_moe": ("Qwen3MoeConfig", QWEN3_EXPERTS),
+    "gpt_oss": ("GptOssConfig", GPT_OSS),
+    "phi3": ("Phi3Config", {"pad_token_id": None, "sliding_window": 8}),
+    # These run on the transformers runner.
     "gemma2": ("Gemma2Config", {"sliding_window": 8, "head_dim": 16}),
     "mamba": ("MambaConfig", {"state_size": 6}),
     "mamba2": (
@@ -104,9 +174,13 @@ def write_model(
         rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
         rope["mrope_section"] = [5, 3, 2]
         own = {**own, "vocab_size": len(tokenizer), "rope_parameters": rope}
-    config = getattr(transformers, config_class)(**{**SHAPE, **own, **changes})
+    config = getattr(transformers, config_class)(**copy.deepcopy({**SHAPE, **own, **changes}))
     torch.manual_seed(seed)
-    if multimodal or images:
+    if multimodal and family in OUTER_CONFIGS:
+        outer, settings = OUTER_CONFIGS[family]
+        whole = getattr(transformers, outer)(text_config=config, **copy.deepcopy(settings))
+        model = transformers.AutoModelForImageTextToText.from_config(whole)
+    elif multimodal or images:
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
         vision |= {"out_hidden_size": config.hidden_size, "num_position_embeddings": 4}
         ids = {}
@@ -127,8 +201,11 @@ def write_model(
                 weight.uniform_(-7, -4)  # slow decay, so that a lost state shows
             elif name.endswith("mlp.gate.weight"):
                 weight.normal_(0, 0.15)  # a router may start as zeros
-            elif weight.ndim == 1:
+            elif weight.ndim == 1 or name.endswith("proj_bias"):
                 weight += 0.1 * torch.randn_like(weight)  # norms and biases start as constants
+        for name, scalar in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                scalar.uniform_(0.5, 1.5)
     transformers.logging.disable_progress_bar()
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size=shard_size, save_original_format=not stacks_experts

@@ -56,13 +56,16 @@ def _say_that_kernels_are_missing() -> None:
 
 def choose_kernels(name: str) -> KernelChoice:
     """Kernels that are asked for by name never fall back. "cpu:avx2" names an instruction set."""
+    if name == "transformers":
+        return KernelChoice(name)
     available = instruction_sets()
     if name == "reference" or (name == "auto" and not available):
         return KernelChoice("reference", is_fallback=name == "auto")
     choices = {"auto": 0, "cpu": 0} | {f"cpu:{each}": i for i, each in enumerate(available)}
     if name not in choices:
         raise InvalidRequest(
-            f"kernels must be one of {', '.join(choices)}, triton or reference, not {name!r}"
+            f"kernels must be one of {', '.join(choices)}, triton, reference or transformers, "
+            f"not {name!r}"
         )
     if not available:
         raise InvalidRequest(_MISSING)

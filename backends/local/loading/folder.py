@@ -31,6 +31,9 @@ _SETTINGS = (
 )
 _VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model")
 """Read only without tokenizer.json."""
+_QUANTISATIONS = ("mxfp4", "fp8")
+_WITHOUT_CAUSAL_CLASS = ("mistral3",)
+"""Multimodal layouts that `transformers` loads only whole."""
 _GGUF_HINT = " (for GGUF files, add the quantisation, as in hf:org/repo:Q4_K_M)"
 
 
@@ -49,15 +52,21 @@ def check_supported(folder: Path) -> None:
         raise InvalidRequest(f"{folder} holds an adapter; merge it into its base model first")
     if not (folder / "config.json").exists():
         raise InvalidRequest(f"{folder} is not a model: it has no config.json{_GGUF_HINT}")
+    if (settings := quantisation(folder)) and settings["quant_method"] not in _QUANTISATIONS:
+        raise InvalidRequest(
+            f"{folder} is a quantised checkpoint (quantization_config: "
+            f"{settings['quant_method']}); only bf16, fp16, fp32, fp8 and mxfp4 are supported"
+        )
+
+
+def quantisation(folder: Path) -> dict[str, Any]:
+    """Its `quantization_config`, which then has a "quant_method"; empty if there is none."""
     config = read_json(folder / "config.json")
     text = config.get("text_config")
     for level in (config, text if isinstance(text, dict) else {}):
-        if quantisation := level.get("quantization_config"):
-            method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
-            raise InvalidRequest(
-                f"{folder} is a quantised checkpoint (quantization_config: {method}); "
-                "only bf16, fp16 and fp32 weights are supported"
-            )
+        if settings := level.get("quantization_config"):
+            return {"quant_method": None} | (settings if isinstance(settings, dict) else {})
+    return {}
 
 
 def own_code(folder: Path) -> list[str]:
@@ -75,7 +84,8 @@ def check_causal(folder: Path, trusts_code: bool) -> None:
     config = read_json(folder / "config.json")
     if config.get("is_encoder_decoder"):
         raise InvalidRequest(f"{folder} is an encoder-decoder, not a causal language model")
-    if (kind := str(config.get("model_type"))) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    kind = str(config.get("model_type"))
+    if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or kind in _WITHOUT_CAUSAL_CLASS:
         return
     if not own_code(folder):
         raise InvalidRequest(
@@ -150,16 +160,18 @@ def _open(path: Path) -> Any:
         raise InvalidRequest(f"{path} is not a readable safetensors file: {error}") from error
 
 
-def _read_tensor(path: Path, name: str, index: int | None) -> Any:
+def _read_tensor(
+    path: Path, name: str, index: int | None, dtypes: tuple[str, ...] = ("BF16", "F16", "F32")
+) -> Any:
     # Opened anew each time, so that the file's pages are not held beside the packed copy.
     with _open(path) as file:
         part = file.get_slice(name)
         if index is not None and index >= (part.get_shape() or [0])[0]:
             raise InvalidRequest(f"{name} in {path} has fewer parts than config.json says")
         tensor = file.get_tensor(name) if index is None else part[index]
-        if part.get_dtype() not in ("BF16", "F16", "F32"):
+        if part.get_dtype() not in dtypes:
             raise InvalidRequest(
-                f"{name} in {path} is {tensor.dtype}; quantised weights are not supported"
+                f"{name} in {path} is {tensor.dtype}; quantised weights like it are not supported"
             )
     return tensor
 
@@ -206,9 +218,15 @@ class Folder(ModelSource):
 
     def transformers_loader(self) -> Callable[..., Any]:
         check_causal(self.path, self.runs_own_code)
+        if settings := quantisation(self.path):
+            raise InvalidRequest(
+                f"{self.path} is a quantised checkpoint (quantization_config: "
+                f"{settings['quant_method']}), which only a family on the kernels can run"
+            )
         failure = f"transformers cannot load {self.path}"
+        task = "ImageTextToText" if self.model_type() in _WITHOUT_CAUSAL_CLASS else "CausalLM"
         return partial(
-            self._load, "AutoModelForCausalLM", failure, use_safetensors=True, local_files_only=True
+            self._load, f"AutoModelFor{task}", failure, use_safetensors=True, local_files_only=True
         )
 
     def _load(self, auto_class: str, failure: str, **options: Any) -> Any:
@@ -230,7 +248,15 @@ class Folder(ModelSource):
                         4 if part.get_dtype() == "F32" else 2
                     )
                     readers[name] = partial(_read_tensor, path, name), size_bytes
+        if settings := quantisation(self.path):
+            from continuum.backends.local.loading.scaled import with_scales
+
+            readers = with_scales(readers, settings)
         return with_progress(readers)
+
+    @property
+    def is_quantised(self) -> bool:
+        return quantisation(self.path).get("quant_method") == "mxfp4"
 
     def eos_ids(self, *configs: Any) -> frozenset[int]:
         path = self.path / "generation_config.json"

@@ -13,9 +13,9 @@ from continuum.backends.local.loading.source import ModelSource
 from continuum.errors import InvalidRequest
 
 _TRUNKS = ("model.language_model.", "model.", "language_model.model.", "language_model.", "")
-_NEVER_ROUNDED = {"gate", "shared_expert_gate", "router", "in_proj_a", "in_proj_b"}
+_NEVER_ROUNDED = {"gate", "shared_expert_gate", "router", "proj", "in_proj_a", "in_proj_b"}
 """Routers and decays are small, and an error in them costs much."""
-_EMBEDDINGS = {"embed_tokens", "lm_head"}
+_EMBEDDINGS = {"embed_tokens", "embed_tokens_per_layer", "lm_head"}
 
 
 class Linear(NamedTuple):
@@ -31,6 +31,8 @@ class Tensors:
         self._derived: dict[str, Callable[[], Weight]] = {}
         trunk = next((t for t in _TRUNKS if f"{t}embed_tokens.weight" in readers), "model.")
         self._readers = {name.removeprefix(trunk): read for name, read in readers.items()}
+        if head := readers.get("language_model.lm_head.weight"):
+            self._readers["lm_head.weight"] = head
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers or name in self._derived

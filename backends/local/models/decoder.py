@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from continuum.backends.local.kernels.interface import Array, Positions
+from continuum.backends.local.kernels.interface import Activation, Array, Positions
 from continuum.backends.local.loading.weights import Weights
 from continuum.backends.local.models.architecture import Architecture
 
@@ -65,20 +65,34 @@ class Norm:
         return self._kernels.rms_norm(x, self._weight, self._eps)
 
 
-class SwiGlu:
-    def __init__(self, arch: Architecture, weights: Weights, name: str, size: int = 0) -> None:
+class GatedMlp:
+    """`fused` names the one projection that holds the gate, and below it the other half."""
+
+    def __init__(
+        self,
+        arch: Architecture,
+        weights: Weights,
+        name: str,
+        size: int = 0,
+        activation: Activation = "silu",
+        fused: str | None = None,
+    ) -> None:
         self._kernels, self._size = weights.kernels, size or arch.mlp_size
+        self._activation = activation
         halves = {f"{name}.gate_proj": self._size, f"{name}.up_proj": self._size}
+        halves = {f"{name}.{fused}": 2 * self._size} if fused else halves
         self._in = weights.linear(arch.hidden_size, halves)
         self._out = weights.linear(self._size, {f"{name}.down_proj": arch.hidden_size})
 
     def __call__(self, x: Array, residual: Array | None) -> Array:
         both = self._kernels.linear(x, *self._in)
-        gated = self._kernels.gate(both[:, self._size :], both[:, : self._size], "silu")
+        gated = self._kernels.gate(both[:, self._size :], both[:, : self._size], self._activation)
         return self._kernels.linear(gated, *self._out, residual)
 
 
 class Decoder:
+    mlp_norm = "post_attention_layernorm"
+
     def __init__(
         self,
         arch: Architecture,
@@ -96,8 +110,8 @@ class Decoder:
             (
                 norm(f"layers.{n}.input_layernorm"),
                 make_mixer(n),
-                norm(f"layers.{n}.post_attention_layernorm"),
-                make_mlp(n) if make_mlp else SwiGlu(arch, weights, f"layers.{n}.mlp"),
+                norm(f"layers.{n}.{self.mlp_norm}"),
+                make_mlp(n) if make_mlp else GatedMlp(arch, weights, f"layers.{n}.mlp"),
             )
             for n in range(len(arch.is_recurrent))
         ]

@@ -7,62 +7,93 @@ come from its own logits in scalar arithmetic, and its experts are summed in ind
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from continuum.backends.local.kernels.interface import Array
+from continuum.backends.local.kernels.interface import Array, Kernels
 from continuum.backends.local.kernels.quantised import Weight
 from continuum.backends.local.loading.weights import Weights
 from continuum.backends.local.models.architecture import Architecture, ExpertsShape
-from continuum.backends.local.models.decoder import FeedForward, SwiGlu
+from continuum.backends.local.models.decoder import FeedForward, GatedMlp
 from continuum.errors import InvalidRequest
 
 
-def read_experts(config: Any) -> ExpertsShape | None:
-    """In every layer, and renormalised, as in Qwen3.5."""
-    if not (count := getattr(config, "num_experts", 0)):
-        return None
-    if not 0 < (per_token := config.num_experts_per_tok) <= count:
+def in_every_layer(config: Any, per_token: int, size: int, shared_size: int = 0) -> ExpertsShape:
+    """With weights that are renormalised."""
+    if not 0 < per_token <= (count := config.num_experts):
         raise InvalidRequest(f"it sends each token to {per_token} of {count} experts")
-    sizes = (config.moe_intermediate_size, config.shared_expert_intermediate_size)
-    return ExpertsShape(frozenset(range(config.num_hidden_layers)), count, per_token, *sizes, True)
+    layers = frozenset(range(config.num_hidden_layers))
+    return ExpertsShape(layers, count, per_token, size, shared_size, True)
+
+
+def read_experts(config: Any) -> ExpertsShape | None:
+    """As in Qwen3.5."""
+    if not getattr(config, "num_experts", 0):
+        return None
+    sizes = (config.moe_intermediate_size, getattr(config, "shared_expert_intermediate_size", 0))
+    return in_every_layer(config, config.num_experts_per_tok, *sizes)
+
+
+def read_sparse_layers(config: Any) -> ExpertsShape | None:
+    """As in Qwen3-MoE and Qwen3-Next, where some layers may have a plain feed-forward."""
+    if (shape := read_experts(config)) is None:
+        return None
+    every, plain = config.decoder_sparse_step, config.mlp_only_layers
+    layers = frozenset(n for n in shape.layers if (n + 1) % every == 0 and n not in plain)
+    return shape._replace(layers=layers, renormalises=config.norm_topk_prob)
 
 
 class Experts:
+    """Qwen's, with or without a shared expert."""
+
     def __init__(self, arch: Architecture, weights: Weights, name: str) -> None:
         assert arch.experts
         self._kernels, self._shape = weights.kernels, arch.experts
         count, size = self._shape.num_experts, self._shape.size
-        _unstack(weights, f"{name}.experts", count)
-        gates = {f"{name}.gate": count, f"{name}.shared_expert_gate": 1}
+        unstack(weights, f"{name}.experts", count)
+        gates, self._shared = {f"{name}.gate": count}, None
+        if shared_size := self._shape.shared_size:
+            gates[f"{name}.shared_expert_gate"] = 1
+            self._shared = GatedMlp(arch, weights, f"{name}.shared_expert", shared_size)
         self._router = weights.linear(arch.hidden_size, gates)
-        self._experts = [SwiGlu(arch, weights, f"{name}.experts.{n}", size) for n in range(count)]
-        self._shared = SwiGlu(arch, weights, f"{name}.shared_expert", self._shape.shared_size)
+        self._experts = [GatedMlp(arch, weights, f"{name}.experts.{n}", size) for n in range(count)]
 
     def __call__(self, x: Array, residual: Array) -> Array:
-        kernels = self._kernels
+        kernels, experts = self._kernels, self._experts
         logits = kernels.to_numpy(kernels.linear(x, *self._router))
-        chosen, shares = route(logits[:, :-1], self._shape)
-
-        # Sorted by expert, so that each one's weights are read once in a step.
-        order = np.argsort(chosen, axis=None, kind="stable")
-        inputs = x[(order // chosen.shape[1]).tolist()]
-        outputs, first = kernels.empty(*inputs.shape), 0
-        experts, counts = np.unique(chosen, return_counts=True)
-        for expert, count in zip(experts.tolist(), counts.tolist(), strict=True):
-            rows = slice(first, first := first + count)
-            outputs[rows] = self._experts[expert](inputs[rows], None)
-
-        results, places = kernels.to_numpy(outputs), np.argsort(order).reshape(chosen.shape)
-        total = np.zeros(results[: len(x)].shape, np.float32)
-        for place, share in zip(places.T, shares.T, strict=True):
-            total += results[place] * share[:, None]
-        shared_share = np.array([[_sigmoid(z)] for z in logits[:, -1].tolist()], np.float32)
-        total += kernels.to_numpy(self._shared(x, None)) * shared_share
+        total = mix(kernels, experts, x, *route(logits[:, : len(experts)], self._shape))
+        if self._shared:
+            shared_share = np.array([[_sigmoid(z)] for z in logits[:, -1].tolist()], np.float32)
+            total += kernels.to_numpy(self._shared(x, None)) * shared_share
         return kernels.array(kernels.to_numpy(residual) + total)
+
+
+def mix(
+    kernels: Kernels,
+    experts: Sequence[GatedMlp],
+    x: Array,
+    chosen: NDArray[np.intp],
+    shares: NDArray[np.float32],
+) -> NDArray[np.float32]:
+    """The sum of each row's chosen experts, by their shares."""
+    # Sorted by expert, so that each one's weights are read once in a step.
+    order = np.argsort(chosen, axis=None, kind="stable")
+    inputs = x[(order // chosen.shape[1]).tolist()]
+    outputs, first = kernels.empty(*inputs.shape), 0
+    used, counts = np.unique(chosen, return_counts=True)
+    for expert, count in zip(used.tolist(), counts.tolist(), strict=True):
+        rows = slice(first, first := first + count)
+        outputs[rows] = experts[expert](inputs[rows], None)
+
+    results, places = kernels.to_numpy(outputs), np.argsort(order).reshape(chosen.shape)
+    total = np.zeros(results[: len(x)].shape, np.float32)
+    for place, share in zip(places.T, shares.T, strict=True):
+        total += results[place] * share[:, None]
+    return total
 
 
 def route(
@@ -84,7 +115,7 @@ def _sigmoid(z: float) -> float:
     return 0.5 + 0.5 * math.tanh(0.5 * z)  # this form cannot overflow
 
 
-def _unstack(weights: Weights, name: str, count: int) -> None:
+def unstack(weights: Weights, name: str, count: int) -> None:
     """Some checkpoints stack a layer's experts in two tensors, each one's gate above its up."""
 
     def half(index: int, which: int) -> Weight:
@@ -101,4 +132,4 @@ def _unstack(weights: Weights, name: str, count: int) -> None:
 
 def feed_forward(arch: Architecture, weights: Weights, layer: int) -> FeedForward:
     has_experts = arch.experts is not None and layer in arch.experts.layers
-    return (Experts if has_experts else SwiGlu)(arch, weights, f"layers.{layer}.mlp")
+    return (Experts if has_experts else GatedMlp)(arch, weights, f"layers.{layer}.mlp")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from continuum.backends.local.kernels.interface import Array
 from continuum.backends.local.loading.weights import Tensors, Weights
 from continuum.backends.local.models.architecture import Architecture
-from continuum.backends.local.models.decoder import Batch, Norm, SwiGlu
+from continuum.backends.local.models.decoder import Batch, GatedMlp, Norm
 from continuum.backends.local.models.experts import Experts
 from continuum.backends.local.models.qwen3_5 import NORM_OFFSET, GatedAttention
 
@@ -39,7 +39,7 @@ class MtpHead:
         self._join = weights.linear(2 * self._size, {"mtp.fc": self._size})
         self._mixer = GatedAttention(arch, weights, len(arch.is_recurrent), _LAYER)
         has_experts = f"{_LAYER}.mlp.gate.weight" in weights
-        self._mlp = (Experts if has_experts else SwiGlu)(arch, weights, f"{_LAYER}.mlp")
+        self._mlp = (Experts if has_experts else GatedMlp)(arch, weights, f"{_LAYER}.mlp")
 
     def attend(self, embeddings: Array, hidden_before: Array, batch: Batch) -> Array:
         """Writes the head's keys and values. Rows that guess nothing need no more than this."""

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 
 from continuum.backends.local.kernels.quantised import Weight
 from continuum.backends.local.loading.weights import Weights
 from continuum.backends.local.models import qwen3_5
-from continuum.backends.local.models.architecture import Architecture, ExpertsShape
+from continuum.backends.local.models.architecture import Architecture
 from continuum.backends.local.models.decoder import Decoder
+from continuum.backends.local.models.experts import read_sparse_layers
 from continuum.errors import InvalidRequest
 
 
@@ -42,12 +42,4 @@ def build(arch: Architecture, weights: Weights) -> Decoder:
     return qwen3_5.build(arch, weights)
 
 
-def _read_experts(config: Any) -> ExpertsShape | None:
-    if (shape := qwen3_5.FAMILY.read_experts(config)) is None:
-        return None
-    every, plain = config.decoder_sparse_step, config.mlp_only_layers
-    layers = frozenset(n for n in shape.layers if (n + 1) % every == 0 and n not in plain)
-    return shape._replace(layers=layers, renormalises=config.norm_topk_prob)
-
-
-FAMILY = qwen3_5.FAMILY._replace(build=build, read_experts=_read_experts)
+FAMILY = qwen3_5.FAMILY._replace(build=build, read_experts=read_sparse_layers)

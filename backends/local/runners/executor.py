@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from continuum.backends.local.device import Device
 from continuum.backends.local.engine.drafts import Costs
 from continuum.backends.local.loading.precision import Precision
@@ -16,7 +18,7 @@ from continuum.backends.local.models.decoder import Decoder
 from continuum.backends.local.models.mtp import MtpHead, has_head, head_cost
 from continuum.backends.local.runners import mtp
 from continuum.backends.local.runners.protocol import Executor, Runner
-from continuum.backends.local.state_kind import Maker, StateKind
+from continuum.backends.local.state_kind import LONG_ROPE, Maker, StateKind
 from continuum.concurrency import ForkSafe
 from continuum.context import StateSpec
 from continuum.context.coordinator import Pool
@@ -29,6 +31,7 @@ class KernelExecutor(Executor):
         self._arch = arch = read_architecture(source)
         self.vocab_size, self.context_tokens = arch.vocab_size, arch.context_tokens
         self.eos_ids = arch.eos_ids
+        self.long_rope_after = arch.rope.long[0] if arch.rope.long else None
         if arch.multimodal_config is not None:
             from continuum.backends.local.chat import vision
 
@@ -55,7 +58,10 @@ class KernelExecutor(Executor):
         if self._head:
             assert isinstance(pool, HostPool)
             return mtp.MtpRunner(self._decoder, self._head, self._arch, pool)
-        return self._device.make_runner(self._decoder, self._arch, spec, pool)
+        arch = self._arch
+        if arch.rope.long and spec.numerics.endswith(LONG_ROPE):
+            arch = replace(arch, rope=arch.rope.long[1])
+        return self._device.make_runner(self._decoder, arch, spec, pool)
 
 
 def _draft_costs(source: ModelSource, arch: Architecture, device: Device) -> Costs | None:
@@ -71,11 +77,13 @@ def open_executor(
 ) -> Executor:
     """Reads the config alone."""
     try:
+        if device.kernels.name == "transformers":
+            raise NotOnKernels("kernels='transformers' was asked for")
         return KernelExecutor(source, device, drafts)
     except NotOnKernels as error:
         if source.precision != Precision():
             raise NotOnKernels(f"{error}; only the kernels take `quantize` and `kv`") from None
-        if needs_kernels:
+        if needs_kernels and device.kernels.name != "transformers":
             raise NotOnKernels(
                 f"{error}; with the default device and kernels, transformers would run it"
             ) from None

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from continuum.backends.local.state_kind import Maker, StateKind
 from continuum.context import ContextCacheRequest, GdnCachePlan, Pool, StateSpec
 from continuum.tiers.host_pool import HostPool
 
 if TYPE_CHECKING:
     from continuum.backends.local.chat.vision import Vision
     from continuum.backends.local.engine.drafts import Costs
-    from continuum.backends.local.state_kind import StateKind
 
 
 class Chunk(NamedTuple):
@@ -72,10 +72,17 @@ class Executor(Protocol):
     """None if its runners take no drafts."""
     known_state_kind: StateKind | None = None
     """None while it would take the weights to find out."""
+    long_rope_after: int | None = None
+    """The length past which a sequence's state is of another kind."""
 
     def state_kind(self) -> StateKind:
         assert self.known_state_kind
         return self.known_state_kind
+
+    def kind_for(self, num_tokens: int) -> StateKind:
+        is_long = self.long_rope_after is not None and num_tokens > self.long_rope_after
+        kind = self.state_kind()
+        return kind._replace(maker=Maker.KERNELS_LONG_ROPE) if is_long else kind
 
     def make_pool(self, spec: StateSpec, max_bytes: int) -> Pool:
         return HostPool(spec, max_bytes)

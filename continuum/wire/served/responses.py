@@ -17,8 +17,14 @@ from continuum.wire.served.responses_request import read_chat
 
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning")),
-    "temperature": 1, "top_p": 1, "tools": [], "tool_choice": "auto", "metadata": {},
-    "parallel_tool_calls": True, "store": True, "text": {"format": {"type": "text"}},
+    "temperature": 1,
+    "top_p": 1,
+    "tools": [],
+    "tool_choice": "auto",
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "store": True,
+    "text": {"format": {"type": "text"}},
 }
 """The fields of a request that its response repeats, with their defaults."""
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -31,9 +37,15 @@ class ResponsesTranslation:
         self.prompt, self.options = read_chat(body)
         self._custom = [t["name"] for t in body.get("tools") or () if t["type"] == "custom"]
         self._response: Json = {
-            "id": _new_id("resp"), "object": "response", "created_at": int(time.time()),
-            "model": body["model"], "status": "in_progress", "output": [], "usage": None,
-            "error": None, "incomplete_details": None,
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": body["model"],
+            "status": "in_progress",
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
             **{
                 name: unset if body.get(name) is None else body[name]
                 for name, unset in _ECHOED.items()

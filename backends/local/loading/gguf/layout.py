@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import transformers
@@ -62,11 +63,15 @@ class Layout(NamedTuple):
     """The config's arguments, beyond or in place of the common ones."""
     rearrange: Callable[[Header, Any, Parts], None] = split_attention
     """Given the config, undoes what the converter did to the tensors."""
+    metadata: Callable[[Header], dict[str, Any]] = lambda header: {}
+    """Keys, less the architecture's name, that the rest is to read in place of the file's."""
 
     def convert(self, header: Header) -> tuple[Any, dict[str, Part]]:
         """The config, and the weights by name."""
         if any(key.startswith("prism.hadamard") for key in header.metadata):
             raise Malformed("has weights in a Hadamard basis, which is not supported")
+        own = {f"{header.architecture}.{key}": v for key, v in self.metadata(header).items()}
+        header = replace(header, metadata=header.metadata | own)
         parts = Parts.of(header)
         settings = _common_settings(header, parts) | self.settings(header)
         blocks = header.size("{arch}.block_count")
@@ -77,7 +82,7 @@ class Layout(NamedTuple):
         except Exception as error:  # its validators raise errors of several kinds
             raise Malformed(f"has metadata that are not valid: {describe(error)}") from error
         if divisors := parts.pop("rope_freqs.weight", None):
-            count = header.size("{arch}.rope.dimension_count", config.head_dim) // 2
+            count = header.size("{arch}.rope.dimension_count", settings["head_dim"]) // 2
             config.rope_divisors = divisors.check_rows(count).read().float().flatten().tolist()
         self.rearrange(header, config, parts)
         return config, {self._rename(name, header): part for name, part in parts.items()}
@@ -101,6 +106,20 @@ def num_layers(header: Header) -> int:
     """Without those that only guess tokens ahead."""
     blocks = header.size("{arch}.block_count", most=len(header.tensors))
     return blocks - header.size("{arch}.nextn_predict_layers", 0, most=blocks - 1)
+
+
+def layer_types(header: Header, period: int) -> dict[str, Any]:
+    """With `sliding_window`. Unless the file says more, each period's last layer has none."""
+    window, count = header.size("{arch}.attention.sliding_window", 0), num_layers(header)
+    key = f"{header.architecture}.attention.sliding_window_pattern"
+    if isinstance(header.metadata.get(key), list):
+        if len(slides := header.items(key, bool)) != count:
+            raise Malformed(f"has {len(slides)} items in {key}, for {count} layers")
+    else:
+        period = header.size(key, period)
+        slides = [(n + 1) % period > 0 for n in range(count)]
+    kinds = ["sliding_attention" if window and each else "full_attention" for each in slides]
+    return {"layer_types": kinds} | ({"sliding_window": window} if window else {})
 
 
 def _common_settings(header: Header, parts: Parts) -> dict[str, Any]:

@@ -67,7 +67,7 @@ class GpuDevice(Device):
                 "the Triton kernels hold keys and values in 16 bits; kv='q8_0' needs device='cpu'"
             )
         attention_layers, _, recurrent_layers, state_bytes = arch.state_shape
-        page_bytes = kernels.page_elements(arch.attention) * kernels.page_dtype.itemsize
+        page_bytes = sum(map(kernels.page_elements, arch.page_shapes)) * kernels.page_dtype.itemsize
         return attention_layers, page_bytes, recurrent_layers, state_bytes
 
     def load_kernels(self) -> TritonKernels | GpuReference:
