@@ -18,7 +18,7 @@ test: .venv/installed-dev
 soak: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m soak $(ARGS)
 
-ecosystem:
+ecosystem: .venv/installed-dev
 	PYTHON=$(PYTHON) tests/ecosystem/run $(ARGS)
 
 lint: .venv/installed-dev

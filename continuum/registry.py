@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 from continuum.calls import Request
 from continuum.errors import BackendError, InvalidRequest, describe
-from continuum.protocols import Backend, Context, Events, Facts, Probe
+from continuum.protocols import Backend, Context, EngineBackend, Events, Facts, Probe
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from concurrent.futures import Future
     from importlib.metadata import EntryPoints
 
 ENTRY_POINT_GROUP = "continuum.backends"
@@ -28,13 +30,36 @@ class _OllamaNames(Backend):
         return self._backend.identify(f"{_OLLAMA}:{model}", facts, offline)
 
     def submit(self, request: Request, context: Context) -> Events:
-        return self._backend.submit(replace(request, model=f"{_OLLAMA}:{request.model}"), context)
+        return self._backend.submit(_named(request), context)
 
     def probe(self, model: str, prompt: Request | bytes, context: Context) -> Probe | None:
         return self._backend.probe(f"{_OLLAMA}:{model}", prompt, context)
 
     def foresee(self, model: str, context: Context) -> None:
         self._backend.foresee(f"{_OLLAMA}:{model}", context)
+
+
+class _OllamaEngine(_OllamaNames, EngineBackend):
+    _backend: EngineBackend
+
+    def count_tokens(self, request: Request, context: Context) -> int:
+        return self._backend.count_tokens(_named(request), context)
+
+    def has_start(self, request: Request, context: Context) -> bool:
+        return self._backend.has_start(_named(request), context)
+
+    def prefetch(
+        self,
+        request: Request,
+        context: Context,
+        on_computed: Callable[[int], object],
+        min_tokens: int,
+    ) -> Future[int]:
+        return self._backend.prefetch(_named(request), context, on_computed, min_tokens)
+
+
+def _named(request: Request) -> Request:
+    return replace(request, model=f"{_OLLAMA}:{request.model}")
 
 
 class BackendRegistry:
@@ -55,7 +80,8 @@ class BackendRegistry:
                 f"{backend!r} is not a backend; wrap a function in FunctionBackend, "
                 "or pass an instance of a subclass of continuum.Backend"
             )
-        adapted = _OllamaNames(backend) if getattr(backend, "reads_ollama", False) is True else None
+        adapter = _OllamaEngine if isinstance(backend, EngineBackend) else _OllamaNames
+        adapted = adapter(backend) if getattr(backend, "reads_ollama", False) is True else None
         if name == "hf":
             self._for_ollama = adapted
         self._backends[name] = adapted if adapted and name == _OLLAMA else backend

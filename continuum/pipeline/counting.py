@@ -7,12 +7,13 @@ from continuum.errors import InvalidRequest
 from continuum.pipeline.call import Call
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import make_context
+from continuum.protocols import EngineBackend
 
 
 def count_tokens(runtime: Runtime, call: Call) -> int:
     runtime.catch_up()
     backend, identity = runtime.models.resolve(call.model, runtime.replays_only)
-    request, context = call.request(), make_context(runtime, call, identity, Cancellation())
-    if backend is None or (found := backend.probe(request.model, request, context)) is None:
+    if not isinstance(backend, EngineBackend):
         raise InvalidRequest(f"the tokenizer of {call.model!r} is not here to count with")
-    return found.total_tokens
+    context = make_context(runtime, call, identity, Cancellation())
+    return backend.count_tokens(call.request(), context)

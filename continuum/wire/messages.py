@@ -11,6 +11,7 @@ from continuum.calls import Delta, Reply, usage_of
 from continuum.wire.api import EVENTS, Api, Json, Refusal, StreamError
 from continuum.wire.parts import names_a_file, parts_of, tool_call
 from continuum.wire.served.messages import MessagesTranslation
+from continuum.wire.served.messages_request import NO_THREAD
 from continuum.wire.sse import NamedEvents
 from continuum.wire.tools import reaches_a_service
 
@@ -251,7 +252,8 @@ class Messages(Api):
     def render_error(self, refusal: Refusal) -> Json:
         kind = super().render_error(refusal)["error"]["type"].replace("server_", "api_")
         kind = _ERROR_TYPES.get(refusal.status, kind)
-        return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+        details = {"details": {"error_code": NO_THREAD}} if refusal.code == NO_THREAD else {}
+        return {"type": "error", "error": {"type": kind, "message": str(refusal), **details}}
 
 
 MESSAGES = Messages()

@@ -249,6 +249,25 @@ def test_a_tool_loop_over_messages(local, say, stream):
 
 
 @streams
+def test_the_sdks_tool_runner_and_threads_send_their_history_again(local, say, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Now."""
+        say("Dry.")
+        return "No."
+
+    say(CALLS)
+    request = {"model": "m", "max_tokens": 300, "system": "Be brief.", "thinking": THINKING}
+    messages = local.anthropic.beta.messages
+    runner = messages.tool_runner(**request, tools=[weather], messages=user("Rain?"), stream=stream)
+    assert runner.until_done().content[0].text == "Dry."
+    assert_history(local, [call["id"] for call in local.backend.last.messages[2]["tool_calls"]])
+    thread = messages.thread(**request)
+    assert [thread.send(*user(text)).content[0].text for text in "abc"] == ["Dry."] * 3
+    assert len(local.backend.last.messages) == 6
+
+
+@streams
 def test_a_message_says_why_it_stopped_and_thinks_only_when_asked(local, say, stream):
     say("<think>Hm.</think>one, two; three")
     stopped = message(local, stream, messages=user("Count."), stop_sequences=["three", ";"])
@@ -314,6 +333,13 @@ def test_each_sdk_lists_the_models_and_counts_tokens(local):
     )
 
 
+def test_a_prompt_that_is_too_long_is_counted_but_refused(local):
+    request = {"model": "m", "messages": user("x" * 5000)}
+    assert local.anthropic.messages.count_tokens(**request).input_tokens == 5019
+    with pytest.raises(anthropic.BadRequestError, match="context"):
+        message(local, True, **request)
+
+
 RESPONSE = {"model": "m", "input": "Hi", "max_output_tokens": 1}
 MESSAGE = {"model": "m", "messages": user("Hi"), "max_tokens": 1}
 
@@ -348,7 +374,6 @@ def test_responses_names_the_field_that_it_refuses(local, change, field):
         ({"messages": [{"role": "user"}]}, "invalid_request_error", "messages[0] lacks 'content'"),
         ({"tools": [{"type": "web_search_1", "name": "w"}]}, "invalid_request_error", "tools[0]"),
         ({"mcp_servers": [{}]}, "invalid_request_error", "mcp_servers"),
-        ({"messages": user("x" * 5000), "stream": True}, "invalid_request_error", "context"),
     ],
     ids=lambda value: str(value)[:30],
 )

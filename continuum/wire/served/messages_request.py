@@ -30,8 +30,12 @@ _TRANSLATED = (
 )
 _UNUSED = (
     *("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"),
-    *("context_management", "anthropic_version", "container", "mcp_servers"),
+    *("context_management", "anthropic_version", "container", "mcp_servers", "thread"),
+    *("billing_policy", "fallbacks", "fallback_credit_token", "user_profile_id", "workspace_id"),
+    *("resumption", "server_timeout_minutes"),
 )
+NO_THREAD = "thread_not_found"
+"""On this code, Anthropic's SDKs send the whole history again."""
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 _EFFORTS = {4096: "low", 16384: "medium"}  # for a budget below so many tokens
 _BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: ?\w+=[^;\n]*;)+\s*")
@@ -43,6 +47,10 @@ def read_chat(body: Json, model: str) -> tuple[list[Json], Json]:
     for name in ("container", "mcp_servers"):
         if body.get(name):
             raise Refusal(400, f"{name} is run by Anthropic, and cannot be served", name)
+    with reading("thread"):
+        if body.get("thread") and expect(body["thread"], dict)["type"] != "create":
+            message = "this server keeps no threads; send the whole history"
+            raise Refusal(404, message, "thread", NO_THREAD)
     options = options_of(body, (*_TRANSLATED, *_UNUSED)) | _tools(body) | _output(body, model)
     if body.get("stop_sequences"):
         options["stop"] = body["stop_sequences"]

@@ -31,7 +31,7 @@ _OF_OPENAI = ("background", "conversation", "prompt")
 _UNUSED = (
     *("store", "metadata", "client_metadata", "user", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("truncation", "max_tool_calls", "context_management"),
+    *("truncation", "max_tool_calls", "context_management", "storage_routing"),
 )
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 """The parameters of the function that stands for a custom tool."""
