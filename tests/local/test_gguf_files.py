@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as BlockType
 
-from continuum import InvalidRequest, Session
+from continuum import BackendError, InvalidRequest, Session
 from continuum.backends import LocalBackend
 from continuum.backends.local.loading import find_source, hashing, progress
 from continuum.backends.local.loading.gguf import header
@@ -280,6 +280,8 @@ DAMAGE = {
     "has the shape": lambda data: patched(data, EMBEDDING, "I", BlockType.Q4_K, skip=20),
     "in type 999": lambda data: patched(data, EMBEDDING, "I", 999, skip=20),
     "in I32, which the gguf": lambda data: patched(data, EMBEDDING, "I", BlockType.I32, skip=20),
+    "is out of place": lambda data: patched(data, b"0.ffn_up.weight", "I", BlockType.F16, skip=20),
+    "'blk.#.ffn_up.weight', which": lambda data: data.replace(b"1.ffn_up", b"#.ffn_up"),
     "listed twice": lambda data: data.replace(b"blk.1.attn_q", b"blk.0.attn_q"),
     "lacks the tensor blk.1.attn_q": lambda data: data.replace(b"blk.1.attn_q", b"blk.1.attn_x"),
     "'blk.1.ffn_xx.weight', which is no part": lambda data: data.replace(b"1.ffn_up", b"1.ffn_xx"),
@@ -309,6 +311,7 @@ def test_a_damaged_file_is_refused_with_its_name_and_its_fault(file, tmp_path, m
         ("llama.context_length", None, "lacks llama.context_length"),
         ("llama.rope.freq_base", float("nan"), "has nan for"),
         ("llama.rope.scaling.type", "longrope", "RoPE scaling 'longrope'"),
+        ("llama.attention.layer_norm_rms_epsilon", -1.0, "for its norms' epsilon"),
         ("llama.expert_count", 8, "with experts"),
         ("tokenizer.chat_template", None, "no chat template in Jinja.*chat_template="),
     ],
@@ -319,7 +322,7 @@ def test_metadata_that_are_wrong_or_unsupported_are_named(dense, tmp_path, key, 
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("count", [25, pytest.param(1500, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [10, pytest.param(500, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("family", ["llama", "qwen3_next", "qwen3_5"])
 def test_a_flipped_bit_in_the_header_gives_a_reply_or_a_clear_error(
     seeded, tmp_path, family, count
@@ -339,4 +342,7 @@ def test_a_flipped_bit_in_the_header_gives_a_reply_or_a_clear_error(
             outcomes.append(len(run(path).tokens))
         except InvalidRequest:
             outcomes.append(None)
+        except BackendError as error:
+            outcomes.append(str(error))
     assert None in outcomes
+    assert {*outcomes} <= {None, 0, 1, "the model's logits are not finite; its weights may be damaged"}

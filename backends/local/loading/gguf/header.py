@@ -163,7 +163,8 @@ class _Parser:
             raise Malformed(f"is malformed: its alignment is {alignment!r:.40}")
         end = start = self._at + -self._at % alignment
         for info in sorted(tensors.values(), key=lambda info: info.offset):
-            if info.offset % alignment or start + info.offset < end:
+            # As llama.cpp demands. A gap would mean a wrong type or shape.
+            if start + info.offset != end + -end % alignment:
                 raise Malformed(f"is malformed: the tensor {info.name!r:.80} is out of place")
             tensors[info.name] = info._replace(offset=start + info.offset)
             end = start + info.offset + info.size_bytes

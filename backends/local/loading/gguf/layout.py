@@ -88,7 +88,7 @@ class Layout(NamedTuple):
         return config, {self._rename(name, header): part for name, part in parts.items()}
 
     def _rename(self, name: str, header: Header) -> str:
-        pattern = _NUMBER.sub("#", name + ".").removesuffix(".")
+        pattern = _NUMBER.sub("#", name.replace("#", "?") + ".").removesuffix(".")
         stem, _, kind = pattern.rpartition(".")
         if pattern in self.names:
             renamed = self.names[pattern]
@@ -127,6 +127,8 @@ def _common_settings(header: Header, parts: Parts) -> dict[str, Any]:
     if embedding.info.shape[1:] != (hidden_size,):
         raise Malformed(f"has embeddings of shape {embedding.info.shape}, not {hidden_size} wide")
     heads = header.size("{arch}.attention.head_count")
+    if not 0 <= (epsilon := header.get("{arch}.attention.layer_norm_rms_epsilon", float)) < 1:
+        raise Malformed(f"has {epsilon} for its norms' epsilon")
     return {
         "vocab_size": len(embedding.rows),
         "hidden_size": hidden_size,
@@ -136,7 +138,7 @@ def _common_settings(header: Header, parts: Parts) -> dict[str, Any]:
         "num_key_value_heads": header.size("{arch}.attention.head_count_kv", heads),
         "head_dim": header.size("{arch}.attention.key_length", hidden_size // heads),
         "max_position_embeddings": header.size("{arch}.context_length", most=2**31 - 1),
-        "rms_norm_eps": header.get("{arch}.attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": epsilon,
         "rope_parameters": rope_parameters(header),
         "tie_word_embeddings": "output.weight" not in parts,
         # The tokenizer has these, and a class's defaults may lie outside the vocabulary.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -112,9 +113,13 @@ def _floats(data: NDArray[np.uint8], type: BlockType) -> torch.Tensor:
 def _converted(data: NDArray[np.uint8], info: TensorInfo, factor: float) -> NDArray[np.uint8]:
     shape = gguf.quant_shape_to_byte_shape((len(data), info.shape[-1]), CONVERTED_TYPE)
     blocks, step = np.empty(shape, np.uint8), max(1, _CONVERTED_AT_ONCE // info.shape[-1])
-    for start in range(0, len(data), step):
+
+    def convert(start: int) -> None:
         values = gguf.dequantize(data[start : start + step], info.type) * factor
-        blocks[start : start + step] = gguf.quantize(values, CONVERTED_TYPE)
+        blocks[start : start + step] = Quantised.of(torch.from_numpy(values), CONVERTED_TYPE).blocks
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # NumPy lets go of the GIL
+        list(pool.map(convert, range(0, len(data), step)))
     return blocks
 
 
