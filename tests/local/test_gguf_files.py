@@ -345,4 +345,9 @@ def test_a_flipped_bit_in_the_header_gives_a_reply_or_a_clear_error(
         except BackendError as error:
             outcomes.append(str(error))
     assert None in outcomes
-    assert {*outcomes} <= {None, 0, 1, "the model's logits are not finite; its weights may be damaged"}
+    assert {*outcomes} <= {
+        None,
+        0,
+        1,
+        "the model's logits are not finite; its weights may be damaged",
+    }
