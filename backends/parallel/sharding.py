@@ -184,6 +184,8 @@ class ShardedWeights(Weights):
 
 def _columns(weight: Weight, index: int, ways: int) -> Weight:
     """A cut through blocks, or through columns that are out of order, gives plain weights."""
+    if ways == 1:
+        return weight
     if not isinstance(weight, Quantised):
         return weight.chunk(ways, dim=1)[index]
     if weight.input_order is not None or weight.blocks_per_row % ways:

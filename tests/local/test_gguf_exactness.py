@@ -13,7 +13,16 @@ from continuum.backends.local.kernels.quantised import TUNED_TYPES
 from tests.local.test_accuracy import as_array
 from tests.support.gguf import WIDE, WIDE_EXPERTS, WIDE_HYBRID, write_gguf
 from tests.support.groups import Job, end
-from tests.support.sessions import EXACT, cold, local_session, python, registry, same_bits, tokens, user
+from tests.support.sessions import (
+    EXACT,
+    cold,
+    local_session,
+    python,
+    registry,
+    same_bits,
+    tokens,
+    user,
+)
 
 SHAPES = {"dense": ("llama", WIDE), "hybrid": ("qwen3_5", WIDE_HYBRID)}
 SHAPES["experts"] = ("qwen3_5_moe", WIDE_EXPERTS)
@@ -112,7 +121,9 @@ def test_a_group_of_ranks_runs_a_file_under_a_given_template(quantised):
         for kind in ("dense", "hybrid"):
             model, text = quantised(kind, "Q8_0"), "To be continued. " * 4
             expected = cold_at(None, text, model)
-            [stages], [split] = (job.generate(way, user(text), model=model, **EXACT) for way in ("pp", "tp"))
+            [stages], [split] = (
+                job.generate(way, user(text), model=model, **EXACT) for way in ("pp", "tp")
+            )
             assert same_bits(stages, expected)
             assert np.abs(as_array(split)[0] - as_array(expected)[0]).max() < 0.15
     finally:
