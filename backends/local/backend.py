@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from os import PathLike
 from typing import TYPE_CHECKING
 
+from continuum.backends.local.chat.dates import date_words, prints_today
 from continuum.backends.local.device import choose_device
 from continuum.backends.local.engine.choices import submit_choices
 from continuum.backends.local.loading import ModelSource, find_source
@@ -85,6 +86,7 @@ class LocalBackend(EngineBackend):
         self._loading = ForkSafe(lock_rank=-2)
         self._sources: dict[str, ModelSource] = {}
         self._models: dict[str, LocalModel] = {}
+        self._date_words: dict[str, frozenset[str]] = {}
 
     def identify(self, model: str, facts: Facts, offline: bool) -> str:
         source = self._sources.get(model)
@@ -94,9 +96,15 @@ class LocalBackend(EngineBackend):
                     self._models.pop(model, None)
                     found = find_source(model, offline, trusts_code=self._trusts_code)
                     found.chat_template = self._template
-                    self._sources[model] = found.identify(facts).held_at(self._precision)
+                    found = found.identify(facts).held_at(self._precision)
+                    self._date_words[model] = date_words(self._template, found.files())
+                    self._sources[model] = found
                 source = self._sources[model]
         return self._template_id + source.fingerprint
+
+    def prints_date(self, model: str, body: bytes) -> bool:
+        """Whether the prompt for a canonical request would have today's date in it."""
+        return prints_today(self._date_words[model], body)
 
     def submit(self, request: Request, context: Context) -> Events:
         return submit_choices(self._submit_one, request, context)

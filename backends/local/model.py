@@ -44,9 +44,9 @@ class LocalModel(ForkSafe):
             source, executor.vocab_size, executor.context_tokens, executor.vision
         )
         source.check_unchanged()
-        self._eos_ids = executor.eos_ids | self.prompts.eos_ids
+        eos_ids = executor.eos_ids | self.prompts.eos_ids
         self._outputs = Outputs(
-            self.prompts.tokenizer, self.prompts.template, executor.vocab_size, self._eos_ids
+            self.prompts.tokenizer, self.prompts.template, executor.vocab_size, eos_ids
         )
         self._spellings = Spellings(self.prompts.tokenizer, executor.vocab_size)
         self._speed = PrefillSpeed()
@@ -71,7 +71,7 @@ class LocalModel(ForkSafe):
             context=context,
             options=options,
             max_tokens=min(options.max_tokens, self.executor.context_tokens - len(encoded.ids)),
-            eos_ids=self._eos_ids,
+            eos_ids=self._outputs.eos_ids(request),
             resume_points=self.prompts.resume_points(request, encoded, forecast)
             if plans_checkpoints
             else (),

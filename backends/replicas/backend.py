@@ -82,6 +82,9 @@ class ReplicaBackend(Backend):
     def identify(self, model: str, facts: Facts, offline: bool) -> str:
         return self._names.identify(model, facts, offline)
 
+    def prints_date(self, model: str, body: bytes) -> bool:
+        return self._names.prints_date(model, body)
+
     def submit(self, request: Request, context: Context) -> Events:
         fleet = self._started()
         from continuum.backends.replicas.fleet import ReplicaLost

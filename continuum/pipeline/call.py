@@ -79,6 +79,17 @@ class Call:
     prefetches: bytes = b""
     """If it is made only to fill a provider's cache: how the request that it is for will begin."""
 
+    def add_option(self, name: str, value: Any, ignored: Ignored | None) -> None:
+        """As if the caller of a chat had given it."""
+
+        def added(body: bytes, options: Mapping[str, Any]) -> bytes:
+            request = orjson.loads(body)
+            return canonical_request("messages", request["messages"], request["options"] | options)
+
+        option = {name: value}
+        self.body = added(self.body, option)
+        self.keyed_body = added(self.keyed_body, ignored.without(option) if ignored else option)
+
     def request(self, draw: str | None = None) -> Request:
         body = orjson.loads(self.body)
         if self.backend is None:  # else it is in a provider's own shape, and theirs to judge

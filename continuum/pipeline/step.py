@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from typing import cast
 
@@ -81,6 +82,9 @@ class Step:
             hosted = cast("HostedBackend", self._backend)
             call.is_finished, name = hosted.is_finished, call.model.partition(":")[2]
             call.rests_on_state = hosted.rests_on_state(name, orjson.loads(call.body))
+        prints_date = call.backend is None and getattr(self._backend, "prints_date", None)
+        if prints_date and prints_date(call.model.partition(":")[2], call.body):
+            call.add_option("date", str(date.fromtimestamp(self._started_at)), runtime.ignored)
         self._identity, self._similar = identity, Similar.attached(runtime, call, identity)
         self._choose_tiers(is_stored=self._choose_draw())
         origin.model, origin.key = identity, self._key

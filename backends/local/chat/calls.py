@@ -1,88 +1,74 @@
-"""The ways in which models write tool calls: how each is read, and how a grammar spells it."""
+"""The formats of calls for models whose templates do not show their own."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
-import orjson
+from continuum.backends.local.chat.call_format import Call, CallFormat
+from continuum.backends.local.chat.derive_calls import Write, derive_calls
+from continuum.backends.local.chat.markers import Markers
 
-Call = tuple[str, dict[str, Any]]
-"""A function's name and its arguments."""
-
-_XML_CALL = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+__all__ = ["BARE", "FORMATS", "OTHERS", "TAGGED", "WRITERS", "Call", "CallFormat"]
 
 
-class CallFormat:
-    """Llama 3's, a reply that is one JSON call. With markers, calls may stand anywhere in text."""
-
-    opening = closing = ""
-    arguments_key = "parameters"
-
-    def split(self, text: str, is_last: bool) -> tuple[str, str, str] | None:
-        """The text after an opening as body, closing and rest; None until that can be told."""
-        parts = text.partition(self.closing)
-        return parts if parts[1] or is_last else None
-
-    def parse(self, body: str, functions: Mapping[str, Any]) -> Call | None:
-        call = _json_or(body, None)
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
-            return None
-        arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = _json_or(arguments, None) if isinstance(arguments, str) else arguments
-        return (call["name"], arguments) if isinstance(arguments, dict) else None
-
-    def rule(self, name: str, arguments_rule: str) -> str:
-        """A call's body, in llguidance's Lark."""
-        head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
-        return f'{json.dumps(head, ensure_ascii=False)} {arguments_rule} "}}"'
+def _json(call: Call, key: str = "arguments") -> str:
+    return json.dumps({"name": call[0], key: call[1]}, ensure_ascii=False)
 
 
-class TaggedCalls(CallFormat):
-    """JSON (Hermes, Qwen3) or XML (Qwen3.5) between tags."""
-
-    opening, closing, arguments_key = "<tool_call>", "</tool_call>", "arguments"
-    _json_to_closing = re.compile(rf'\s*\{{(?:"(?:[^"\\]|\\.)*+"|[^"])*?(?={closing})', re.DOTALL)
-
-    def split(self, text: str, is_last: bool) -> tuple[str, str, str] | None:
-        if self.closing in text and text.lstrip().startswith("{"):
-            # The first closing tag may stand inside one of the call's strings.
-            if (whole := self._json_to_closing.match(text)) is None and not is_last:
-                return None
-            if whole and self.parse(whole[0], {}):
-                return whole[0], self.closing, text[whole.end() + len(self.closing) :]
-        return super().split(text, is_last)
-
-    def parse(self, body: str, functions: Mapping[str, Any]) -> Call | None:
-        if not (xml := _XML_CALL.fullmatch(body)):
-            return super().parse(body, functions)
-        name, pairs = xml[1].strip(), _XML_PARAMETER.findall(xml[2])
-        return name, {key: _typed(functions.get(name), key, value) for key, value in pairs}
-
-    def rule(self, name: str, arguments_rule: str) -> str:
-        return rf'"\n" {super().rule(name, arguments_rule)} "\n"'
+def _tagged(calls: Sequence[Call]) -> str:
+    return "\n".join(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)
 
 
-TAGGED, BARE = FORMATS = [TaggedCalls(), CallFormat()]
-"""A model's is the first whose opening its template mentions."""
+def _listed(calls: Sequence[Call]) -> str:
+    return f"<|tool_call|>[{', '.join(map(_json, calls))}]"
 
 
-def _typed(function: Any, parameter: str, value: str) -> Any:
-    """XML has only text; the tool's schema says which values are meant as JSON."""
-    try:
-        kinds = function["parameters"]["properties"][parameter].get("type", ())
-    except (AttributeError, KeyError, TypeError):
-        return value
-    if "string" in kinds:
-        return value
-    return {"True": True, "False": False}.get(value.strip(), _json_or(value, value))
+def _python(calls: Sequence[Call]) -> str:
+    def one(name: str, arguments: object) -> str:
+        pairs = arguments.items() if isinstance(arguments, dict) else [("arguments", arguments)]
+        values = (
+            f"{key}={json.dumps(v, ensure_ascii=False) if isinstance(v, str) else repr(v)}"
+            for key, v in pairs
+        )
+        return f"{name}({', '.join(values)})"
+
+    return f"<|tool_call_start|>[{', '.join(one(*call) for call in calls)}]<|tool_call_end|>"
 
 
-def _json_or(text: str, otherwise: Any) -> Any:
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return otherwise
+def _sectioned(calls: Sequence[Call]) -> str:
+    each = (
+        f"<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>"
+        f"{json.dumps(arguments, ensure_ascii=False)}<|tool_call_end|>"
+        for index, (name, arguments) in enumerate(calls)
+    )
+    return f"<|tool_calls_section_begin|>{''.join(each)}<|tool_calls_section_end|>"
+
+
+def _xml(calls: Sequence[Call]) -> str:
+    return "\n".join(
+        f"<tool_call>\n<function={name}>\n"
+        + "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+        + "</function>\n</tool_call>"
+        for name, arguments in calls
+    )
+
+
+def _bare(calls: Sequence[Call]) -> str:
+    [call] = calls
+    return _json(call, "parameters")
+
+
+def _derived(write: Write) -> CallFormat:
+    return derive_calls(write, Markers())
+
+
+WRITERS: dict[CallFormat, Write] = {_derived(w): w for w in (_tagged, _python, _listed, _sectioned)}
+"""Hermes', LFM2's, Granite 3's and Kimi's. If a template ignores calls, they are written so."""
+TAGGED, BARE = next(iter(WRITERS)), _derived(_bare)
+
+FORMATS: list[CallFormat] = [*WRITERS, BARE]
+"""A model's is the first whose opening it mentions. One that is added here overrides a template."""
+
+OTHERS = (*WRITERS, _derived(_xml), _derived(lambda calls: "<|python_tag|>" + _bare(calls)), BARE)
+"""What any model may slip into. They are read where its own format does not fit."""

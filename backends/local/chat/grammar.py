@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,27 +10,30 @@ from typing import Any, Literal
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from continuum.backends.local.chat.calls import TAGGED, CallFormat
+from continuum.backends.local.chat.argument_rules import arguments_rule
+from continuum.backends.local.chat.call_format import DerivedCalls, Layout
+from continuum.backends.local.chat.calls import TAGGED
 from continuum.backends.local.chat.json_rules import LIMITS, cause_of, json_rule
-from continuum.backends.local.chat.parsing import END_THINK, THINK
+from continuum.backends.local.chat.lark import ANY, Lark, quoted, without
+from continuum.backends.local.chat.markers import NAME
+from continuum.backends.local.chat.parsing import Begun
+from continuum.backends.local.chat.reply_format import CONSTRAIN, USUAL_THOUGHTS, ReplyFormat
 from continuum.backends.local.engine.sampler import Logits
 from continuum.errors import InvalidRequest, describe
-
-_ANY = "/(?s:.*)/"
 
 
 @dataclass(frozen=True, slots=True)
 class Form:
     """What a reply may be: a thought, if the model has them, and then an answer or calls."""
 
-    thought: Literal["none", "optional", "begun"]
+    begun: Begun
     answer: Literal["none", "text", "json"]
     schema: Any
     """Of a JSON answer."""
     functions: Mapping[str, Any]
     """The schema of the arguments of each one that may be called."""
     many_calls: bool
-    call_format: CallFormat
+    style: ReplyFormat
 
 
 class Constraint:
@@ -83,62 +84,115 @@ class Grammars:
             ) from error
 
     def constraint(self, form: Form) -> Constraint:
-        rules = {"start": self._start(form), "GAP": r"/[ \n]{1,4}/"}
-        if form.answer == "json":
-            rules["answer"] = json_rule(form.schema, "response_format")
-        elif form.answer == "text":
-            opening = form.call_format.opening
-            unlike_bare_call = "" if opening else r" & ~/(?s:\s*\{.*)/"
-            text = _text_without(opening or TAGGED.opening) + unlike_bare_call
-            rules |= {"answer": "TEXT", "TEXT": text}
-        if form.thought != "none":
-            rules |= self._text_until("thought", END_THINK)
-        if form.functions:
-            rules |= self._calls(form)
-        lark = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
-        matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=LIMITS)
+        """Raises `Inexpressible` if a tool's schema cannot be spelled in the format of calls."""
+        vocabulary, style = self._vocabulary, form.style
+        sample = style.sample + style.calls.sample + CONSTRAIN
+        special_ids = {text: token for text, token in self._special_ids.items() if text in sample}
+        lark = _Reply(Lark(special_ids), form).grammar()
+        matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LIMITS)
         if matcher.is_error():
             raise InvalidRequest(
                 f"the reply's grammar cannot be built: {cause_of(matcher.get_error())}"
             )
         return Constraint(matcher)
 
-    def _start(self, form: Form) -> str:
-        thought = {
-            "none": "",
-            "optional": f"({self._marker(THINK)} thought GAP?)?",
-            "begun": "thought GAP?",
-        }
-        bodies = ["answer"] * (form.answer != "none") + ["calls"] * bool(form.functions)
-        return f"{thought[form.thought]} ({' | '.join(bodies)})"
-
-    def _calls(self, form: Form) -> dict[str, str]:
-        rules, calls, style = {}, [], form.call_format
-        for n, (name, schema) in enumerate(form.functions.items()):
-            rules[f"arguments_{n}"] = json_rule(schema, f"the parameters of the tool {name!r}")
-            calls.append(style.rule(name, f"arguments_{n}"))
-        rules["call"] = " | ".join(calls)
-        if not style.opening:
-            return rules | {"calls": "call"}
-        first = tag = self._marker(style.opening)
-        if form.answer == "text":
-            rules |= self._text_until(first := "lead", style.opening)
-        rules["tagged"] = f"call {self._marker(style.closing)}"
-        return rules | {"calls": f"{first} tagged" + rf' ("\n" {tag} tagged)*' * form.many_calls}
-
-    def _marker(self, marker: str) -> str:
-        """A marker may be a token that no text spells."""
-        vocabulary, token = self._vocabulary, self._tokenizer.token_to_id(marker)
-        is_special = token is not None and vocabulary.is_special_token(token)
-        return f"<[{token}]>" if is_special else json.dumps(marker)
-
-    def _text_until(self, name: str, marker: str) -> dict[str, str]:
-        """The rules for any text up to and with the first such marker."""
-        if (spelled := self._marker(marker)).startswith('"'):
-            return {f"{name}[lazy]": f"{_ANY} {spelled}"}
-        return {name: f"{name.upper()} {spelled}", name.upper(): _text_without(marker)}
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {t.content: i for i, t in added.items() if self._vocabulary.is_special_token(i)}
 
 
-def _text_without(marker: str) -> str:
-    escaped = re.escape(marker).replace("/", r"\/")
-    return f"{_ANY} & ~/(?s:.*{escaped}.*)/"
+class _Reply:
+    def __init__(self, lark: Lark, form: Form) -> None:
+        self._lark, self._form, self._style = lark, form, form.style
+
+    def grammar(self) -> str:
+        lark, form, style = self._lark, self._form, self._style
+        lark.define("GAP", r"/[ \n]{1,4}/")
+        calls = lark.rule(self._calls()) if form.functions else ""
+        body = self._body(calls, "")
+        if form.begun == "thought":
+            closing = (style.thought or USUAL_THOUGHTS[0]).closing
+            start = f"{lark.until(closing)} GAP? {body}"
+        elif form.begun == "nothing":
+            start = self._body(calls, style.primer)
+            if thought := style.thought:
+                opening = lark.fixed(thought.opening.removeprefix(style.primer))
+                start += f" | GAP? {opening} {lark.until(thought.closing)} GAP? {body}"
+                start += f" | {lark.fixed(thought.closing)} GAP? {body}" * style.may_skip_thought
+        else:
+            start = body
+        lark.define("start", start)
+        return str(lark)
+
+    def _opening(self, text: str) -> str:
+        """A model is used to the white space that its template puts first."""
+        allows_gap = (
+            text[:1].isspace() or self._style.text.opening.isspace() or self._form.begun == "answer"
+        )
+        return f"{'GAP? ' * allows_gap}{self._lark.fixed(text.lstrip())}"
+
+    def _body(self, calls: str, primer: str) -> str:
+        """`primer` is the start of the openings that the prompt has already written."""
+        lark, form, style, ways = self._lark, self._form, self._style, []
+        is_open, opening = form.begun == "text", style.calls.opening
+        text = "" if is_open else self._opening(style.text.opening.removeprefix(primer))
+        after_text = style.before_calls if style.before_calls.strip() else ""
+        if form.answer == "json":
+            ways.append(f"{text} {lark.rule(json_rule(form.schema, 'response_format'))}")
+        elif form.answer == "text":
+            closing = lark.fixed(style.text.closing.strip())
+            ways.append(f"{text} {self._text()} {closing}{'?' * bool(closing)}")
+        if not calls:
+            return lark.rule(" | ".join(ways))
+        if is_open:
+            ways.append(f"{self._opening(after_text + opening)} {calls}")
+        elif style.calls_follow_text:
+            ways.append(f"{text} {lark.fixed(opening)} {calls}")
+        else:
+            ways.append(f"{self._opening(opening.removeprefix(primer))} {calls}")
+        if form.answer == "text" and style.calls.trigger and not style.channel:
+            ways.append(f"{text} {self._lead((after_text + opening).lstrip())} {calls}")
+        if style.channel and isinstance(style.calls, DerivedCalls):
+            ways += self._channel_first(style.calls.layout)
+        return lark.rule(" | ".join(ways))
+
+    def _lead(self, opening: str) -> str:
+        """Text, and then the opening, of which it can have no part that shows a call."""
+        trigger = self._style.calls.trigger
+        end = opening.index(trigger) + len(trigger)
+        return f"{self._lark.until(opening[:end])} {self._lark.fixed(opening[end:])}"
+
+    def _text(self) -> str:
+        calls, style = self._style.calls, self._style
+        if style.channel:
+            return self._lark.terminal(without(style.channel.closing))
+        text = without(calls.trigger or TAGGED.trigger)
+        if self._form.functions and not calls.trigger:
+            starts = calls.starts(self._form.functions)
+            text += f" & ~(/\\s*/ ({' | '.join(map(quoted, starts))}) {ANY})"
+        return self._lark.terminal(text)
+
+    def _calls(self) -> str:
+        """From the end of the opening."""
+        lark, style = self._lark, self._style.calls
+        each = (style.call_rule(lark, *function) for function in self._form.functions.items())
+        call, more = lark.rule(" | ".join(each)), ""
+        if self._form.many_calls and style.separator is not None:
+            more = f"({lark.fixed(style.separator)} {call})*"
+        return f"{call} {more} {lark.fixed(style.closing)}"
+
+    def _channel_first(self, layout: Layout) -> list[str]:
+        """gpt-oss names the channel before the function, and its template does so after it."""
+        lark, end = self._lark, layout.header_end
+        between, _, rest = layout.head.removeprefix(NAME).partition(end)
+        channel, _, kind = between.partition(" ")
+        if not (end and channel):
+            return []
+        constrain = lark.fixed(CONSTRAIN)
+        kind = f'(" " {constrain}? {lark.fixed(kind)})?' if kind else ""
+        return [
+            f"{lark.fixed(channel + layout.opening + NAME, name)} {kind} "
+            f"{lark.fixed(end + rest, name)} {arguments_rule(lark, layout.arguments, name, schema)}"
+            for name, schema in self._form.functions.items()
+        ]

@@ -26,13 +26,13 @@ _DATE = f"({_YEAR}-((0[^2]|1.)-..|02-([01].|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOUR
 _CALENDAR = {"date": f"^{_DATE}$", "time": "^..:..:[0-5]", "date-time": f"^{_DATE}T..:..:[0-5]"}
 
 
-def json_rule(schema: Schema, what: str) -> str:
+def json_rule(schema: Schema, what: str, is_compact: bool = False) -> str:
     try:
         _check_size(schema)
         # It is judged as it was given: closing it could make overlapping `oneOf`s seem apart.
         if error := LLMatcher.validate_grammar(f"start: {_rule(schema)}", limits=LIMITS):
             raise InvalidRequest(cause_of(error))
-        return _rule(closed(mapped(schema, _tightened)))
+        return _rule(closed(mapped(schema, _tightened)), is_compact)
     except InvalidRequest as error:
         raise InvalidRequest(f"{what}: the grammar cannot express this schema: {error}") from None
 
@@ -44,8 +44,9 @@ def cause_of(message: str) -> str:
     return " ".join(cause.partition(". Enable '")[0].split())[:400]
 
 
-def _rule(schema: Schema) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _STYLE}, ensure_ascii=False)}"
+def _rule(schema: Schema, is_compact: bool = False) -> str:
+    style = _STYLE | ({"item_separator": ",", "key_separator": ":"} if is_compact else {})
+    return f"%json {json.dumps({**schema, 'x-guidance': style}, ensure_ascii=False)}"
 
 
 def _tightened(schema: Schema) -> Schema:

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-from continuum.backends.local.chat.calls import BARE, FORMATS, TAGGED, CallFormat
+from continuum.backends.local.chat.argument_rules import Inexpressible
+from continuum.backends.local.chat.calls import OTHERS, TAGGED
 from continuum.backends.local.chat.grammar import Constraint, Form, Grammars
-from continuum.backends.local.chat.parsing import END_THINK, THINK, OutputParser
+from continuum.backends.local.chat.parsing import Begun, OutputParser, ReplyParts, begun_by
+from continuum.backends.local.chat.reply_format import ReplyFormat
+from continuum.backends.local.chat.shipped import ShippedParser
 from continuum.backends.local.chat.template import ChatTemplate
 from continuum.backends.local.chat.text import Detokenizer
 from continuum.calls import Request
 from continuum.errors import InvalidRequest
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
+_NO_TEMPLATE = ReplyFormat()
 
 
 class Outputs:
@@ -25,27 +33,79 @@ class Outputs:
         eos_ids: Collection[int],
     ) -> None:
         self._tokenizer, self._template = tokenizer, template
+        self._vocab_size, self._eos_ids = vocab_size, frozenset(eos_ids)
         added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
-        markers = {THINK, END_THINK, *(m for each in FORMATS for m in (each.opening, each.closing))}
-        self._silent_ids = {i for i, t in added.items() if t.special and t.content not in markers}
-        self._grammars = Grammars(tokenizer, vocab_size, eos_ids)
+        self._special = {i: token.content for i, token in added.items() if token.special}
+        self._added_ids = {token.content: i for i, token in added.items()}
+        self._silent_ids: dict[str, set[int]] = {}
+
+    def eos_ids(self, request: Request) -> Collection[int]:
+        """A checkpoint may not list the token that ends a turn with calls."""
+        return self._eos_ids if request.prompt is not None else self._turn_end_ids
+
+    @cached_property
+    def _turn_end_ids(self) -> frozenset[int]:
+        ends = self._template.reply_format({}).ends if self._template else ()
+        return self._eos_ids | {self._added_ids[end] for end in ends if end in self._added_ids}
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._tokenizer, self._vocab_size, self._turn_end_ids)
 
     def prepare(
         self, request: Request, prompt_text: str
-    ) -> tuple[Detokenizer, OutputParser, Constraint | None]:
-        detokenizer = Detokenizer(self._tokenizer, self._silent_ids)
-        chat_prompt = prompt_text if request.prompt is None else None
-        tools = request.options.get("tools", [])
-        own = self._template.call_format if tools and self._template else TAGGED
-        if (form := self._form(request.options, chat_prompt, own)) is None:
-            return detokenizer, OutputParser(chat_prompt, tools, (own, TAGGED, BARE)), None
-        tools, formats = tools if form.functions else (), (form.call_format, TAGGED)
-        parser = OutputParser(chat_prompt, tools, formats, form.answer == "json")
-        return detokenizer, parser, self._grammars.constraint(form)
+    ) -> tuple[Detokenizer, ReplyParts, Constraint | None]:
+        template = self._template if request.prompt is None else None
+        prompt, tools = prompt_text if template else None, request.options.get("tools", [])
+        style = template.reply_format(request.options) if template else _NO_TEMPLATE
+        # An end that is a token stops the reply, and its spelling is then only text.
+        style = replace(style, ends=tuple(e for e in style.ends if e not in self._added_ids))
+        begun = _begun(request, prompt, style)
+        if (form := self._form(request.options, begun, style)) is None:
+            return *self._free(prompt, tools, style, begun, template), None
+        form, constraint = self._constraint(form)
+        parser = OutputParser(
+            prompt,
+            tools if form.functions else (),
+            form.style,
+            begun=begun,
+            others=None,
+            answer_is_json=form.answer == "json",
+        )
+        return self._detokenizer(style.sample + form.style.calls.sample), parser, constraint
 
-    def _form(
-        self, options: Mapping[str, Any], chat_prompt: str | None, own: CallFormat
-    ) -> Form | None:
+    def _free(
+        self,
+        prompt: str | None,
+        tools: list[dict[str, Any]],
+        style: ReplyFormat,
+        begun: Begun,
+        template: ChatTemplate | None,
+    ) -> tuple[Detokenizer, ReplyParts]:
+        formats = (style.calls, *OTHERS) if tools else (TAGGED,)
+        markers = style.sample + "".join(each.sample for each in formats)
+        if template and prompt and (schema := template.response_schema):
+            markers += json.dumps(schema, ensure_ascii=False).replace("\\", "")
+            with suppress(ValueError, TypeError, KeyError):  # one that transformers cannot read
+                return self._detokenizer(markers), ShippedParser(prompt, tools, schema)
+        return self._detokenizer(markers), OutputParser(prompt, tools, style, begun=begun)
+
+    def _detokenizer(self, markers: str) -> Detokenizer:
+        """Special tokens have no text, but for those that a parser looks for."""
+        if (silent := self._silent_ids.get(markers)) is None:
+            silent = {i for i, text in self._special.items() if text not in markers}
+            self._silent_ids[markers] = silent
+        return Detokenizer(self._tokenizer, silent)
+
+    def _constraint(self, form: Form) -> tuple[Form, Constraint]:
+        if form.functions and form.style.calls is not TAGGED:
+            # JSON in tags can hold a call to any schema, or else says why no grammar can.
+            with suppress(Inexpressible, InvalidRequest):
+                return form, self._grammars.constraint(form)
+            form = replace(form, style=replace(form.style, calls=TAGGED, before_calls=""))
+        return form, self._grammars.constraint(form)
+
+    def _form(self, options: Mapping[str, Any], begun: Begun, style: ReplyFormat) -> Form | None:
         """None if the reply is free."""
         schema, choice = _schema(options), options.get("tool_choice", "auto")
         offered = [tool["function"] for tool in options.get("tools", ()) if tool.get("function")]
@@ -61,21 +121,32 @@ class Outputs:
                     f"{name!r} cannot go with this response_format or tool_choice: "
                     "the grammar decides where the reply ends"
                 )
+        if schema is not None and begun == "text" and options.get("continue_final_message"):
+            raise InvalidRequest(
+                "'continue_final_message' cannot go with this response_format: "
+                "the grammar writes the JSON from its start"
+            )
         return Form(
-            thought=self._thought(chat_prompt),
+            begun=begun,
             answer="text" if is_text else "none" if must_call else "json",
             schema=schema,
             functions={function["name"]: _arguments(function) for function in functions},
             many_calls=many_calls,
-            call_format=own if functions else TAGGED,
+            style=style,
         )
 
-    def _thought(self, chat_prompt: str | None) -> Literal["none", "optional", "begun"]:
-        if chat_prompt is None or chat_prompt.rstrip().endswith(END_THINK):
-            return "none"
-        if chat_prompt.rstrip().endswith(THINK):
-            return "begun"
-        return "optional" if self._template and self._template.mentions(END_THINK) else "none"
+
+def _begun(request: Request, prompt: str | None, style: ReplyFormat) -> Begun:
+    if prompt is None:
+        return "text"
+    if not request.options.get("continue_final_message"):
+        return begun_by(prompt, style)
+    last = request.messages[-1]
+    if not (content := last.get("content")):
+        return "thought" if last.get("reasoning_content") else begun_by(prompt, style)
+    start = str(content).lstrip()
+    is_open = any(start.startswith(t.opening) and t.closing not in start for t in style.thoughts)
+    return "thought" if is_open else "text"
 
 
 def _schema(options: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import orjson
 
 from continuum.backends.local.chat.images import Placed, image_urls, keyed
-from continuum.backends.local.chat.template import ChatTemplate
+from continuum.backends.local.chat.template import SHAPING_OPTIONS, ChatTemplate
 from continuum.backends.local.loading.source import ModelSource
 from continuum.calls import Message, Request
 from continuum.concurrency import ForkSafe
@@ -91,7 +91,7 @@ class Prompts:
     def _encode(self, request: Request, *, foreseen: bool = False) -> Encoded:
         if self.template is None:
             raise InvalidRequest(f"{self._path} has no tokenizer; give generate token ids")
-        shaping = [request.options.get(name) for name in ("tools", "chat_template_kwargs")]
+        shaping = [request.options.get(name) for name in SHAPING_OPTIONS]
         key = digest(orjson.dumps([request.prompt, request.messages, shaping, foreseen]))
         if (encoded := self._recent.get(key)) is None:
             is_raw = isinstance(request.prompt, str)

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from continuum.backends.local.chat.calls import FORMATS, TAGGED, CallFormat
+from continuum.backends.local.chat import history
+from continuum.backends.local.chat.conventions import Conventions
+from continuum.backends.local.chat.dates import CLOCK, clock_variables, read_date, with_clock
+from continuum.backends.local.chat.markers import Markers
+from continuum.backends.local.chat.probes import THINKING_SWITCHES, USER
+from continuum.backends.local.chat.reply_format import ReplyFormat
 from continuum.calls import Message
 from continuum.errors import InvalidRequest, describe, warn
 
-TOOLS_PREAMBLE = (
-    "You may call these functions:\n<tools>\n{tools}\n</tools>\n"
-    "To call one, reply with:\n"
-    '<tool_call>\n{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
+SHAPING_OPTIONS = (
+    "tools",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "continue_final_message",
+    "add_generation_prompt",
+    "date",
 )
-_MARK = "mark7f3a"
+"""Those that a prompt depends on."""
+TOOLS_PREAMBLE = (
+    "You may call these functions:\n<tools>\n{tools}\n</tools>\nTo call one, reply with:\n{call}"
+)
+_WARNED_KINDS = {"system", "tools", "tool_calls", "tool"}
 
 
 class ChatTemplate:
@@ -25,158 +38,191 @@ class ChatTemplate:
         """`image_marker` is the text that stands for an image, if the model reads them."""
         self._tokenizer, self._model_name = tokenizer, model_name
         self._image_marker = image_marker
-        self._has_warned = False
+        source = tokenizer.chat_template or ""
+        self._source: str = "".join(source.values()) if isinstance(source, dict) else source
+        self._learnt = lru_cache(maxsize=16)(self._learn)
+        self._warned: set[str] = set()
+        self.response_schema = getattr(tokenizer, "response_template", None)
+        """For `transformers`' own parser of replies, if the checkpoint has one."""
 
     def render(
         self, messages: Sequence[Message], options: Mapping[str, Any], *, quiet: bool = False
     ) -> str:
-        """The prompt for the assistant's next turn."""
-        if not self._tokenizer.chat_template:
+        """The prompt for the assistant's next turn. A `quiet` one is not a caller's request."""
+        if not self._source:
             raise InvalidRequest(
                 f"{self._model_name} has no chat template in Jinja; use generate, or give one with "
                 "LocalBackend(chat_template=...) or --chat-template"
             )
-        variables = options.get("chat_template_kwargs", {})
-        reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys()
-        if not isinstance(variables, dict) or variables.keys() & {*reserved, "messages"}:
+        conventions, variables = self._conventions(options), self._variables(options)
+        if "reasoning_effort" in options and not quiet:
+            self._warn_of_idle_effort(options["reasoning_effort"])
+        variables = self._dates(options) | variables
+        plain = [history.plain(m, index, self._image_marker) for index, m in enumerate(messages)]
+        if continued := _continued_field(plain, options, quiet):
+            variables["continue_final_message"] = continued
+        tools, ignored = options.get("tools"), conventions.probes.ignored
+        # A template that describes schemas in its own words does not know them all.
+        for inline in (ignored, ignored | {"tools"}):
+            fitted, shown = self._fitted(conventions, inline, [*map(dict, plain)], tools)
+            spelled = conventions.probes.spelling.spell(fitted)
+            try:
+                text = self._apply(spelled, shown, not continued, **variables)
+                break
+            except Exception as error:  # a template is a program, and may raise anything
+                if not shown or conventions.probes.render([USER], shown):
+                    raise InvalidRequest(
+                        f"the chat template refused the messages: {describe(error)}"
+                    ) from error
+        if _inline_kinds(inline, plain, tools) and not quiet:
+            self._warn_once(
+                "inline",
+                f"the chat template of {self._model_name} ignores "
+                f"{', '.join(sorted(inline & _WARNED_KINDS))}; they are rendered inline instead",
+            )
+        return text
+
+    def mentions(self, marker: str) -> bool:
+        return marker in self._source
+
+    def reply_format(self, options: Mapping[str, Any]) -> ReplyFormat:
+        found = self._conventions(options).reply_format
+        if options.get("tools") and not found.is_understood and not self.response_schema:
+            self._warn_once(
+                "calls",
+                f"the chat template of {self._model_name} writes tool calls in a format that "
+                "could not be derived, so they may come back as text",
+            )
+        return found
+
+    def _conventions(self, options: Mapping[str, Any]) -> Conventions:
+        variables = self._variables(options)
+        # Probes are made with thinking on, whatever the request says.
+        kept = {name: value for name, value in variables.items() if name not in THINKING_SWITCHES}
+        return self._learnt(json.dumps(kept))
+
+    def _learn(self, variables: str) -> Conventions:
+        apply = partial(self._apply, **json.loads(variables))
+        return Conventions(apply, self._source, self._tokens, self._markers)
+
+    @cached_property
+    def _tokens(self) -> set[str]:
+        return set(self._tokenizer.get_added_vocab())
+
+    @cached_property
+    def _markers(self) -> Markers:
+        named = {self._tokenizer.bos_token, self._tokenizer.eos_token}
+        return Markers(each for each in self._tokens if each in named or self.mentions(each))
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        return {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
+
+    def _variables(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        given, effort = options.get("chat_template_kwargs", {}), options.get("reasoning_effort")
+        if not isinstance(given, dict) or given.keys() & self._reserved:
             raise InvalidRequest(
                 "chat_template_kwargs must be a dict of the template's own variables"
             )
-        plain = [_plain(m, index, self._image_marker) for index, m in enumerate(messages)]
-        tools = options.get("tools")
-        used = {message["role"] for message in plain}
-        used |= {"tool_calls" for message in plain if message.get("tool_calls")}
-        if inline := self._ignored & (used | {"tools", "system"} if tools else used):
-            plain, tools = _inlined(plain, tools, inline)
-            if not self._has_warned and not quiet:
-                self._has_warned = True
-                warn(
-                    f"the chat template of {self._model_name} ignores "
-                    f"{', '.join(sorted(self._ignored))}; they are rendered inline instead"
-                )
-        try:
-            return self._apply(plain, tools, **variables)
-        except Exception as error:  # a template is a program, and may raise anything
+        return ({} if effort is None else self._effort(effort)) | given
+
+    def _dates(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        day = read_date(options)
+        if self.mentions(CLOCK):
+            return clock_variables(day)
+        is_fixed = "date" in options and self.mentions("date_string")  # as in Llama 3.1's
+        return {"date_string": day.strftime("%d %b %Y")} if is_fixed else {}
+
+    def _effort(self, effort: Any) -> dict[str, Any]:
+        if not isinstance(effort, str) or not re.fullmatch("[a-z_]{1,20}", effort):
             raise InvalidRequest(
-                f"the chat template refused the messages: {describe(error)}"
-            ) from error
+                "reasoning_effort must be a word such as 'none', 'low', 'medium' or 'high', "
+                f"not {effort!r:.80}"
+            )
+        probes = self._learnt("{}").probes
+        variables: dict[str, Any] = dict.fromkeys(probes.switches, effort != "none")
+        if self.mentions("thinking_budget") and effort == "none":
+            variables["thinking_budget"] = 0
+        if self.mentions("reasoning_effort") and not (variables and effort == "none"):
+            # A template that refuses "none" has a word of its own for it, or its lowest.
+            words = (effort, "no_think", "minimal", "low") if effort == "none" else ()
+            taken = (w for w in words if probes.render([USER], None, True, reasoning_effort=w))
+            variables["reasoning_effort"] = next(taken, effort)
+        return variables
 
-    def mentions(self, marker: str) -> bool:
-        source = self._tokenizer.chat_template or ""
-        return marker in ("".join(source.values()) if isinstance(source, dict) else source)
+    def _warn_of_idle_effort(self, effort: str | None) -> None:
+        if effort is not None and not self._effort(effort):
+            self._warn_once(
+                "effort",
+                f"the chat template of {self._model_name} has no setting for "
+                f"reasoning_effort={effort!r}, so it has no effect",
+            )
 
-    @property
-    def call_format(self) -> CallFormat:
-        """The one that the prompt teaches."""
-        if "tools" in self._ignored:
-            return TAGGED
-        return next(each for each in FORMATS if self.mentions(each.opening))
+    def _fitted(
+        self, conventions: Conventions, ignored: set[str], messages: list[Message], tools: Any
+    ) -> tuple[list[Message], Any]:
+        inline = _inline_kinds(ignored, messages, tools)
+        if "tools" in inline:
+            listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+            preamble = TOOLS_PREAMBLE.format(tools=listed, call=conventions.example)
+            messages, tools = history.one_system(messages, preamble), None
+        elif "second system" in ignored and history.num_system(messages) > 1:
+            messages = history.one_system(messages)
+        is_native = not ignored & {"system", "tool", "tool_calls"}
+        if is_native and "system before a result" in ignored and messages[-1]["role"] == "tool":
+            messages = history.system_in_question(messages)
+        inline |= ignored & {"late system"}
+        return history.inlined(messages, inline, conventions.write_inline), tools
 
-    def _apply(self, messages: list[Message], tools: Any = None, **variables: Any) -> str:
-        text: str = self._tokenizer.apply_chat_template(
-            messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **variables
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+    def _apply(
+        self, messages: list[Message], tools: Any, prompts: bool, /, **variables: Any
+    ) -> str:
+        def attempt(tools: Any) -> str:
+            source = self._tokenizer.get_chat_template(None, tools)
+            text: str = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=with_clock(source),
+                add_generation_prompt=prompts,
+                tokenize=False,
+                **variables,
+            )
+            return text
+
+        try:
+            return attempt(tools or None)
+        except Exception:  # it may need a list of tools, or a description of each
+            return attempt([*map(history.described, tools or ())])
+
+
+def _inline_kinds(ignored: set[str], messages: list[Message], tools: Any) -> set[str]:
+    used = {message["role"] for message in messages}
+    used |= {"tool_calls" for message in messages if message.get("tool_calls")}
+    return ignored & (used | {"tools", "system"} if tools else used)
+
+
+def _continued_field(messages: list[Message], options: Mapping[str, Any], quiet: bool) -> str:
+    """The field of the last message that the reply goes on with, if any."""
+    continues = options.get("continue_final_message", False)
+    if not isinstance(continues, bool):
+        raise InvalidRequest(f"continue_final_message must be True or False, not {continues!r:.80}")
+    # vLLM's clients give both.
+    if options.get("add_generation_prompt", not continues) is continues:
+        raise InvalidRequest("add_generation_prompt must be the opposite of continue_final_message")
+    if not continues:
+        return ""
+    last = messages[-1]
+    if last["role"] != "assistant" or "tool_calls" in last:
+        if quiet:
+            return ""
+        raise InvalidRequest(
+            "continue_final_message needs the last message to be the assistant's, with no calls"
         )
-        return text
-
-    @cached_property
-    def _ignored(self) -> set[str]:
-        """Found by rendering each kind of input with a mark in it."""
-
-        def tool(name: str) -> dict[str, Any]:
-            schema = {"type": "object", "properties": {}, "required": []}
-            return {
-                "type": "function",
-                "function": {"name": name, "description": "", "parameters": schema},
-            }
-
-        def exchange(name: str, result: str) -> list[Message]:
-            call = {
-                "id": "a1b2c3d4e",
-                "type": "function",
-                "function": {"name": name, "arguments": {}},
-            }
-            called = {"role": "assistant", "content": "", "tool_calls": [call]}
-            return [user, called, {"role": "tool", "tool_call_id": call["id"], "content": result}]
-
-        user: Message = {"role": "user", "content": "Hello"}
-        trials = {
-            "system": ([{"role": "system", "content": _MARK}, user], None),
-            "tools": ([user], [tool(_MARK)]),
-            "tool_calls": (exchange(_MARK, "done"), None),
-            "tool": (exchange("f", _MARK), None),
-        }
-        return {kind for kind, trial in trials.items() if not self._shows_mark(*trial)}
-
-    def _shows_mark(self, messages: list[Message], tools: Any) -> bool:
-        try:
-            return _MARK in self._apply(messages, tools)
-        except Exception:
-            return False
-
-
-def _joined(parts: list[dict[str, Any]], index: int, image_marker: str | None) -> str:
-    text, was_text = "", False
-    for part in parts:
-        if is_text := part["type"] == "text":
-            text += "\n" * was_text + part["text"]
-        elif part["type"] == "image_url" and image_marker:
-            text += image_marker
-        else:
-            raise InvalidRequest(
-                f"messages[{index}] has a part of type {part['type']!r}; this model reads only "
-                + ("text and image_url parts" if image_marker else "text")
-            )
-        was_text = is_text
-    return text
-
-
-def _plain(message: Message, index: int, image_marker: str | None) -> Message:
-    """As templates expect it: the content one string, and a call's arguments an object."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = _joined(content, index, image_marker)
-    role = "system" if message["role"] == "developer" else message["role"]
-    plain = {name: value for name, value in message.items() if value not in (None, [])}
-    plain |= {"role": role, "content": content}
-    if calls := plain.get("tool_calls"):
-        if not all(call.get("function") for call in calls):
-            raise InvalidRequest(f"messages[{index}] calls a tool that is not a function")
-        plain["tool_calls"] = [{**call, "function": _parsed(call["function"])} for call in calls]
-    return plain
-
-
-def _parsed(function: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return {"name": function["name"], "arguments": json.loads(function["arguments"] or "{}")}
-    except (ValueError, RecursionError):
-        return {"name": function["name"], "arguments": function["arguments"]}
-
-
-def _inlined(messages: list[Message], tools: Any, kinds: set[str]) -> tuple[list[Message], Any]:
-    def joined(*texts: str) -> str:
-        return "\n\n".join(filter(None, texts))
-
-    if "tools" in kinds:
-        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
-        content = joined(system, TOOLS_PREAMBLE.format(tools=listed))
-        messages, tools = [{"role": "system", "content": content}, *messages], None
-    result: list[Message] = []
-    was_moved = False
-    for message in messages:
-        role = message["role"]
-        if "tool_calls" in kinds and "tool_calls" in message:
-            calls = (
-                json.dumps(c["function"], ensure_ascii=False) for c in message.pop("tool_calls")
-            )
-            tagged = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-            message["content"] = "\n".join(filter(None, (message["content"], tagged)))
-        if role in kinds:
-            tagged = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": tagged if role == "tool" else message["content"]}
-        if was_moved and message["role"] == "user":  # such templates want the roles to alternate
-            result[-1]["content"] = joined(result[-1]["content"], message["content"])
-        else:
-            result.append(message)
-        was_moved = role in kinds
-    return result, tools
+    return (
+        "reasoning_content" if last.get("reasoning_content") and not last["content"] else "content"
+    )

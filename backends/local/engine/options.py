@@ -25,6 +25,7 @@ _IMPLEMENTED = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "repeat_penalty"),
     *("response_format", "tool_choice", "parallel_tool_calls", *_OF_THE_TEMPLATE),
+    *("date", "add_generation_prompt"),
 }
 _LABELS = {"user", "metadata", "store", "prompt_cache_key", "safety_identifier", "service_tier"}
 _NEUTRAL: dict[str, Any] = {"n": 1, "mirostat": 0, "typical_p": 1, "modalities": ["text"]}

@@ -10,7 +10,7 @@ from typing import Any
 
 from continuum.backends.local.chat.grammar import Constraint
 from continuum.backends.local.chat.images import PromptImages
-from continuum.backends.local.chat.parsing import OutputParser
+from continuum.backends.local.chat.parsing import ReplyParts
 from continuum.backends.local.chat.text import Detokenizer, StopStrings
 from continuum.backends.local.engine.drafts import Draft, Drafter
 from continuum.backends.local.engine.logprobs import Spellings, logprobs_of
@@ -35,7 +35,7 @@ class Sequence:
     resume_points: Collection[int]
     threads: int
     detokenizer: Detokenizer
-    parser: OutputParser
+    parser: ReplyParts
     constraint: Constraint | None = None
     images: PromptImages | None = None
     spellings: Spellings | None = None
