@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 
+from continuum.backends.local.loading.adapter import split_name
 from continuum.concurrency import Cancellation
 from continuum.context import KVCacheIndex
 from continuum.errors import InvalidRequest
@@ -40,6 +41,8 @@ class Standalone:
 
 def portable_name(model: str) -> str:
     """A name that does not depend on this process's working directory."""
+    if names := split_name(model):
+        return "+".join(map(portable_name, names))
     if os.path.isdir(model):  # noqa: PTH112
         return os.path.realpath(model)
     is_here = os.path.isfile(model) or os.path.isdir(model.rpartition(":")[0])  # noqa: PTH112, PTH113

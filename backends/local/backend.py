@@ -11,6 +11,7 @@ from continuum.backends.local.chat.dates import date_words, prints_today
 from continuum.backends.local.device import choose_device
 from continuum.backends.local.engine.choices import submit_choices
 from continuum.backends.local.loading import ModelSource, find_source
+from continuum.backends.local.loading.adapter import Adapted
 from continuum.backends.local.loading.chat_template import read_chat_template
 from continuum.backends.local.loading.precision import Precision
 from continuum.backends.local.state_kind import Maker, StateKind, transformers_numerics
@@ -28,6 +29,7 @@ from continuum.tiers.layers import CONTINUED
 
 if TYPE_CHECKING:
     from continuum.backends.local.model import LocalModel
+    from continuum.backends.local.runners.protocol import Executor
 
 
 class LocalBackend(EngineBackend):
@@ -186,12 +188,24 @@ class LocalBackend(EngineBackend):
             return self._models[name]
 
     def _open(self, name: str) -> LocalModel:
+        from continuum.backends.local.adapters.executor import AdapterExecutor
         from continuum.backends.local.model import LocalModel
-        from continuum.backends.local.runners.executor import open_executor
 
         source = self._sources[name]
-        executor = open_executor(source, self.device, self._needs_kernels, bool(self.draft))
-        return LocalModel(source, executor)
+        if isinstance(source, Adapted):
+            return LocalModel(source, AdapterExecutor(source, self._executor(source.base)))
+        return LocalModel(source, self._executor(source))
+
+    def _executor(self, source: ModelSource) -> Executor:
+        """A base model and its adapters have one between them, and so one copy of the weights."""
+        from continuum.backends.local.runners.executor import open_executor
+
+        for model in self._models.values():
+            other = getattr(model.source, "base", model.source)
+            is_same = (other.path, other.fingerprint) == (source.path, source.fingerprint)
+            if is_same and not other.has_changed():
+                return getattr(model.executor, "base", model.executor)
+        return open_executor(source, self.device, self._needs_kernels, bool(self.draft))
 
     def _spec(self, kind: StateKind, context: Context) -> StateSpec:
         numerics = self.device.numerics if kind.maker is Maker.KERNELS else transformers_numerics()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from continuum.backends.local import LocalBackend
+from continuum.backends.local.loading.adapter import Adapted
 from continuum.backends.local.state_kind import StateKind
 from continuum.backends.parallel.stats import GroupStats
 from continuum.backends.standalone import portable_name
@@ -110,7 +111,8 @@ class ParallelBackend(LocalBackend):
 
         if self.rank:
             raise InvalidRequest(f"only rank 0 takes calls; rank {self.rank} must `follow`")
-        source = self._sources[name]
+        if isinstance(source := self._sources[name], Adapted):
+            source.refuse()
         executor = GroupExecutor(portable_name(name), source, self.device, self._group, self.stats)
         return GroupModel(source, executor, self._prefiller)
 

@@ -82,7 +82,7 @@ class GroupExecutor(KernelExecutor):
         self, name: str, source: ModelSource, device: Device, group: Group, stats: GroupStats
     ) -> None:
         super().__init__(source, device)
-        sharding = Sharding(self._arch, group.ranks.tp, group.ranks.pp)
+        sharding = Sharding(self.arch, group.ranks.tp, group.ranks.pp)
         self.known_state_kind = StateKind(Maker.KERNELS, sharding.state_shape)
         self.layout = sharding.layout
         self.arithmetic = f"{device.numerics} tp{sharding.tp}"

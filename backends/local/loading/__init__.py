@@ -1,5 +1,6 @@
 """Where a model's config, tokenizer and weights come from."""
 
+from continuum.backends.local.loading.adapter import Adapted
 from continuum.backends.local.loading.folder import Folder
 from continuum.backends.local.loading.gguf.ollama import Ollama
 from continuum.backends.local.loading.gguf.source import Gguf
@@ -7,7 +8,7 @@ from continuum.backends.local.loading.source import ModelSource
 
 __all__ = ["SOURCES", "ModelSource", "find_source"]
 
-SOURCES: list[type[ModelSource]] = [Ollama, Gguf, Folder]
+SOURCES: list[type[ModelSource]] = [Adapted, Ollama, Gguf, Folder]
 """Asked in turn. `Folder` stays last, since it takes any name for the hub's."""
 
 

@@ -49,7 +49,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_supported(folder: Path) -> None:
     if (folder / "adapter_config.json").exists():
-        raise InvalidRequest(f"{folder} holds an adapter; merge it into its base model first")
+        raise InvalidRequest(
+            f"{folder} holds an adapter; name it with its base, as hf:BASE+ADAPTER"
+        )
     if not (folder / "config.json").exists():
         raise InvalidRequest(f"{folder} is not a model: it has no config.json{_GGUF_HINT}")
     if (settings := quantisation(folder)) and settings["quant_method"] not in _QUANTISATIONS:
@@ -151,7 +153,7 @@ def find_folder(
     return folder
 
 
-def _open(path: Path) -> Any:
+def open_safetensors(path: Path) -> Any:
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -164,7 +166,7 @@ def _read_tensor(
     path: Path, name: str, index: int | None, dtypes: tuple[str, ...] = ("BF16", "F16", "F32")
 ) -> Any:
     # Opened anew each time, so that the file's pages are not held beside the packed copy.
-    with _open(path) as file:
+    with open_safetensors(path) as file:
         part = file.get_slice(name)
         if index is not None and index >= (part.get_shape() or [0])[0]:
             raise InvalidRequest(f"{name} in {path} has fewer parts than config.json says")
@@ -241,7 +243,7 @@ class Folder(ModelSource):
     def weights(self) -> Mapping[str, Callable[[int | None], Any]]:
         readers: dict[str, tuple[Reader, int]] = {}
         for path in (self.path / name for name in weight_files(self.path)):
-            with _open(path) as file:
+            with open_safetensors(path) as file:
                 for name in file.keys():  # noqa: SIM118
                     part = file.get_slice(name)
                     size_bytes = math.prod(part.get_shape()) * (

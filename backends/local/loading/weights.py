@@ -12,7 +12,7 @@ from continuum.backends.local.kernels.quantised import BlockType, Quantised, Wei
 from continuum.backends.local.loading.source import ModelSource
 from continuum.errors import InvalidRequest
 
-_TRUNKS = ("model.language_model.", "model.", "language_model.model.", "language_model.", "")
+TRUNKS = ("model.language_model.", "model.", "language_model.model.", "language_model.", "")
 _NEVER_ROUNDED = {"gate", "shared_expert_gate", "router", "proj", "in_proj_a", "in_proj_b"}
 """Routers and decays are small, and an error in them costs much."""
 _EMBEDDINGS = {"embed_tokens", "embed_tokens_per_layer", "lm_head"}
@@ -29,7 +29,7 @@ class Tensors:
     def __init__(self, source: ModelSource) -> None:
         self._path, readers = source.path, source.weights()
         self._derived: dict[str, Callable[[], Weight]] = {}
-        trunk = next((t for t in _TRUNKS if f"{t}embed_tokens.weight" in readers), "model.")
+        trunk = next((t for t in TRUNKS if f"{t}embed_tokens.weight" in readers), "model.")
         self._readers = {name.removeprefix(trunk): read for name, read in readers.items()}
         if head := readers.get("language_model.lm_head.weight"):
             self._readers["lm_head.weight"] = head
@@ -67,6 +67,8 @@ class Weights(Tensors):
     def __init__(self, source: ModelSource, kernels: Kernels) -> None:
         super().__init__(source)
         self.kernels, self._quantize = kernels, source.precision.quantize
+        self.matrices: list[Matrix] = []
+        """All that it has made, in order."""
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         """Rounded as `quantize` asks, if its rows are whole blocks. Embeddings keep 8 bits."""
@@ -92,5 +94,5 @@ class Weights(Tensors):
         return [self.tensor(f"{name}.bias", size) for name, size in outputs.items()]
 
     def fuse(self, parts: list[Weight], biases: list[torch.Tensor]) -> Linear:
-        matrix = self.kernels.matrix(*parts)
+        self.matrices.append(matrix := self.kernels.matrix(*parts))
         return Linear(matrix, self.constant(torch.cat(biases)) if biases else None)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from continuum.backends.local.device import Device
 from continuum.backends.local.engine.drafts import Costs
+from continuum.backends.local.kernels.interface import Matrix
 from continuum.backends.local.loading.precision import Precision
 from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.loading.weights import Tensors, Weights
@@ -25,10 +27,16 @@ from continuum.context.coordinator import Pool
 from continuum.tiers.host_pool import HostPool
 
 
+class Loaded(NamedTuple):
+    decoder: Decoder
+    head: MtpHead | None
+    matrices: list[Matrix]
+
+
 class KernelExecutor(Executor):
     def __init__(self, source: ModelSource, device: Device, drafts: bool = False) -> None:
-        self._source, self._device = source, device
-        self._arch = arch = read_architecture(source)
+        self._source, self.device = source, device
+        self.arch = arch = read_architecture(source)
         self.vocab_size, self.context_tokens = arch.vocab_size, arch.context_tokens
         self.eos_ids = arch.eos_ids
         self.long_rope_after = arch.rope.long[0] if arch.rope.long else None
@@ -41,27 +49,34 @@ class KernelExecutor(Executor):
         shape = mtp.state_shape(arch) if self._has_head else device.state_shape(arch)
         self.known_state_kind = StateKind(Maker.KERNELS, shape)
         self._loading = ForkSafe(lock_rank=-1)
-        self._decoder: Decoder | None = None
-        self._head: MtpHead | None = None
+        self._loaded: Loaded | None = None
 
     def make_pool(self, spec: StateSpec, max_bytes: int) -> Pool:
-        return self._device.make_pool(spec, max_bytes)
+        return self.device.make_pool(spec, max_bytes)
+
+    def load(self) -> Loaded:
+        with self._loading.lock:
+            if self._loaded is None:
+                weights = Weights(self._source, self.device.load_kernels())
+                decoder = self.arch.family.build(self.arch, weights)
+                head = MtpHead(self.arch, weights) if self._has_head else None
+                self._source.check_unchanged()
+                self._loaded = Loaded(decoder, head, weights.matrices)
+            return self._loaded
 
     def make_runner(self, spec: StateSpec, pool: Pool) -> Runner:
-        with self._loading.lock:
-            if self._decoder is None:
-                weights = Weights(self._source, self._device.load_kernels())
-                decoder = self._arch.family.build(self._arch, weights)
-                head = MtpHead(self._arch, weights) if self._has_head else None
-                self._source.check_unchanged()
-                self._decoder, self._head = decoder, head
-        if self._head:
+        return self.runner_of(self.load().decoder, spec, pool)
+
+    def runner_of(self, decoder: Decoder, spec: StateSpec, pool: Pool) -> Runner:
+        if head := self.load().head:
             assert isinstance(pool, HostPool)
-            return mtp.MtpRunner(self._decoder, self._head, self._arch, pool)
-        arch = self._arch
-        if arch.rope.long and spec.numerics.endswith(LONG_ROPE):
-            arch = replace(arch, rope=arch.rope.long[1])
-        return self._device.make_runner(self._decoder, arch, spec, pool)
+            return mtp.MtpRunner(decoder, head, self.arch, pool)
+        return self.device.make_runner(decoder, self.arch_for(spec), spec, pool)
+
+    def arch_for(self, spec: StateSpec) -> Architecture:
+        if self.arch.rope.long and spec.numerics.endswith(LONG_ROPE):
+            return replace(self.arch, rope=self.arch.rope.long[1])
+        return self.arch
 
 
 def _draft_costs(source: ModelSource, arch: Architecture, device: Device) -> Costs | None:

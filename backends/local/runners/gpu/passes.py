@@ -38,8 +38,9 @@ class Passes:
     """For one decoder on one pool. Call it inside `gpu.working()`."""
 
     def __init__(self, decoder: Decoder, arch: Architecture) -> None:
-        assert isinstance(decoder.kernels, TritonKernels)
-        self.decoder, self._kernels, self._gpu = decoder, decoder.kernels, decoder.kernels.gpu
+        kernels = getattr(decoder.kernels, "base", decoder.kernels)  # an adapter's wrap them
+        assert isinstance(kernels, TritonKernels)
+        self.decoder, self._kernels, self._gpu = decoder, kernels, kernels.gpu
         self._shape = arch.attention
         self.captures = arch.experts is None  # a row's experts are chosen on the host
         self.counts: Counter[str] = Counter()
