@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from continuum.graph import Graph, Node
     from continuum.integrations.hook import disable, enable
+    from continuum.integrations.hook.memoising import memo
     from continuum.metrics.observer import NodeEvent, ReuseObserver
     from continuum.metrics.totals import CacheTierStats, ReuseMetrics
     from continuum.pipeline.call import Foreign
@@ -88,6 +89,7 @@ __all__ = [
     "Unordered",
     "disable",
     "enable",
+    "memo",
 ]
 
 _EXPORTS = {
@@ -99,6 +101,7 @@ _EXPORTS = {
     ),
     "graph": "Graph Node",
     "integrations.hook": "disable enable",
+    "integrations.hook.memoising": "memo",
     "metrics.observer": "NodeEvent ReuseObserver",
     "metrics.totals": "CacheTierStats ReuseMetrics",
     "pipeline.call": "Foreign",

@@ -15,6 +15,8 @@ from continuum.prices import Usage
 from continuum.spending import format_costs
 
 Message = dict[str, Any]
+MASKED_VALUES = "masked"
+"""The field of a stored reply's JSON that has the values which its request's key left out."""
 
 REWRITTEN = "the chat template"
 """Begins the reason, in a lookup's detail, where that is what ended the cached prefix."""
@@ -80,6 +82,7 @@ class Reason(enum.StrEnum):
     UNAVAILABLE = "unavailable"
     NOT_APPLICABLE = "not_applicable"
     NOT_NEEDED = "not_needed"
+    MASK_CONFLICT = "mask_conflict"
 
 
 _MEANINGS = {
@@ -100,6 +103,7 @@ _MEANINGS = {
     Reason.UNAVAILABLE: "miss: the tier failed",
     Reason.NOT_APPLICABLE: "does not apply",
     Reason.NOT_NEEDED: "not needed: a stored reply served",
+    Reason.MASK_CONFLICT: "miss: the stored reply cannot take this request's masked values",
 }
 
 
@@ -169,6 +173,8 @@ class ReuseStepRecord(_Explainable):
     """For each `Unordered`, the places of its texts as the model read them for this reply."""
     prefetched_tokens: int = 0
     """Of `prefix_hit_len`, those that a prefetch had computed. They are not in `tokens_saved`."""
+    masked: dict[str, int] | None = None
+    """By mask, how many different values were left out of the key."""
 
     @property
     def cache_hit(self) -> bool:
@@ -369,7 +375,9 @@ class Reply:
 
     @classmethod
     def from_json(cls, payload: bytes) -> Reply:
-        reply = cls(**orjson.loads(payload))
+        values = orjson.loads(payload)
+        values.pop(MASKED_VALUES, None)
+        reply = cls(**values)
         if reply.logprobs:
             reply.logprobs = _by_id(reply.logprobs)
         return reply

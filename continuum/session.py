@@ -6,7 +6,7 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 from continuum.calls import Message, Reply
 from continuum.concurrency import Cancellation
@@ -14,6 +14,7 @@ from continuum.context import KVCacheIndex
 from continuum.errors import InvalidRequest
 from continuum.graph import Graph
 from continuum.graph.interpreter import run_graph
+from continuum.masks import GivenMasks, masks_of
 from continuum.pipeline.call import (
     Call,
     Foreign,
@@ -27,8 +28,10 @@ from continuum.pipeline.counting import count_tokens
 from continuum.pipeline.graph_host import GraphHost
 from continuum.pipeline.ignoring import Ignored, names_of
 from continuum.pipeline.lookup import Hit, Miss, alookup, complete, lookup, serve
+from continuum.pipeline.memoising import F, Settings, memoise
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.streams import AsyncStream, Stream, in_thread
+from continuum.pipeline.tool_results import ToolResults
 from continuum.policy import CacheMode
 from continuum.prices import GivenPrices
 from continuum.registry import BackendRegistry
@@ -78,6 +81,7 @@ class Session(SessionControls):
         semantic: bool | Literal["consensus", "shadow"] = False,
         sampled: Literal["fresh", "replay", "same"] = "fresh",
         ignore: Iterable[str] = (),
+        mask: GivenMasks | None = None,
         memory: int | str = "2GB",
         disk: int | str = "20GB",
         blobs: Location | None = None,
@@ -96,6 +100,9 @@ class Session(SessionControls):
 
         `ignore` names fields and headers to leave out of the keys. They are still sent.
 
+        `mask` does the same for text: "timestamps", "uuids", "temp_paths" and patterns. Where a
+        stored reply quotes such a value, that of the new request is put in its place.
+
         `prompt_cache=True` has wrapped calls use the provider's own cache, as the backends do.
 
         `prices` come before the listed ones. Once `max_cost` US dollars are spent, misses raise.
@@ -108,6 +115,8 @@ class Session(SessionControls):
                 f"semantic must be True, False, 'consensus' or 'shadow', not {semantic!r}"
             )
         check_own_options(call_defaults)
+        if mask is not None and (masks := masks_of(mask)):
+            call_defaults["mask"] = masks
         session = cls(id, backends)
         session._namespace, session._defaults = check_namespace(namespace), call_defaults
         runtime = session._runtime
@@ -263,6 +272,31 @@ class Session(SessionControls):
         return outputs
 
     # Other people's clients
+
+    @overload
+    def memo(self, function: F, /) -> F: ...
+    @overload
+    def memo(
+        self, /, *, ttl: float | None = None, version: str | None = None, ignore: Iterable[str] = ()
+    ) -> Callable[[F], F]: ...
+    def memo(
+        self,
+        function: Any = None,
+        /,
+        *,
+        ttl: float | None = None,
+        version: str | None = None,
+        ignore: Iterable[str] = (),
+    ) -> Any:
+        """Stores a plain or async function's results, by its arguments and all that it reads.
+
+        With a `version`, that stands for all but its own code. `ignore` names parameters.
+        """
+        return memoise(function, self._tool_results, Settings(ttl, version, ignore))
+
+    def _tool_results(self, options: Mapping[str, Any]) -> ToolResults:
+        namespace, defaults, _ = self._surroundings()
+        return ToolResults(self._runtime, namespace, {**defaults, **options})
 
     def wrap(self, client: T) -> T:
         """A copy of a provider's client, or of an httpx client, whose model calls are steps."""

@@ -42,6 +42,14 @@ PromptCacheOption = Annotated[
         "--prompt-cache", help="Mark prefixes that come again, for the provider's own cache."
     ),
 ]
+MaskOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--mask",
+        help="Text to leave out of the key: timestamps, uuids, temp_paths or a regular "
+        "expression; may be repeated.",
+    ),
+]
 StoreArgument = Annotated[
     str | None, typer.Argument(metavar="[STORE]", help="The same as --store.")
 ]

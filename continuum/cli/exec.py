@@ -18,6 +18,7 @@ import typer
 from continuum import ambient
 from continuum.cli.console import (
     DEFAULT_STORE,
+    MaskOption,
     MaxCostOption,
     PriceOption,
     PromptCacheOption,
@@ -60,11 +61,12 @@ def exec_(
     prices: PriceOption = None,
     max_cost: MaxCostOption = None,
     prompt_cache: PromptCacheOption = False,
+    mask: MaskOption = None,
 ) -> None:
     """Run a command, and reuse the model calls of its earlier runs."""
     options: dict[str, Any] = {"store": absolute(store), "sampled": sampled, "cache": cache}
     options |= {"namespace": namespace, "ttl": ttl, "id": "exec", "prices": prices}
-    options["prompt_cache"] = prompt_cache
+    options |= {"prompt_cache": prompt_cache, "mask": mask}
     options["ignore"] = ignore and [name.strip() for names in ignore for name in names.split(",")]
     options["readonly"] = cache == "only"
     if cache == "only" and ":/" not in store and not Path(options["store"]).exists():
@@ -87,6 +89,9 @@ def exec_(
         for model in {call.model for call in calls if call.model}:
             session.prices.is_given(model)
         session.prices.warn_of_unmatched()
+        session.close()  # the proxy's steps are then in the store
+        if names := runs.missing_masks(options["store"], calls):
+            line += f"; --mask {','.join(names)} would have made hits of misses"
         if not proxy and not runs.was_hooked(folder):
             line += "; no Python process was hooked (for other programs, use --proxy)"
         with suppress(OSError):

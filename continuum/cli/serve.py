@@ -12,6 +12,7 @@ import typer
 
 from continuum.cli.console import (
     DEFAULT_STORE,
+    MaskOption,
     MaxCostOption,
     PriceOption,
     PromptCacheOption,
@@ -81,6 +82,7 @@ def serve(
     prices: PriceOption = None,
     max_cost: MaxCostOption = None,
     prompt_cache: PromptCacheOption = False,
+    mask: MaskOption = None,
     chat_template: ChatTemplateOption = None,
     quantize: QuantizeOption = None,
     kv: KvOption = None,
@@ -120,6 +122,7 @@ def serve(
             semantic=semantic,
             sampled=sampled or ("replay" if replay_samples else "fresh"),
             ignore=[name.strip() for names in ignore or () for name in names.split(",")],
+            mask=mask,
             readonly=cache is CacheMode.ONLY and Path(store).is_file(),
             prices=prices,
             max_cost=max_cost,

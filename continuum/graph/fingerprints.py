@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copyreg
 import dis
+import inspect
 import logging
+import random
+import re
 import sys
 import sysconfig
 import types
@@ -22,10 +25,18 @@ class Opaque(Exception):
     """The value hides its state, as a lock or a connection does."""
 
 
-def fingerprint(value: Any, *, lenient: bool = False) -> bytes:
-    """If `lenient`, an opaque object counts as its type instead of raising `Opaque`."""
+def stand_for(wrapper: Any, subject: object) -> None:
+    """Gives a wrapper the fingerprint of `subject`, but not a further wrapper that copies it."""
+    vars(wrapper)[_SUBJECT] = wrapper.__code__, subject
+
+
+def fingerprint(value: Any, *, lenient: bool = False, portable: bool = False) -> bytes:
+    """If `lenient`, an opaque object counts as its type instead of raising `Opaque`.
+
+    A `portable` one is the same under another Python, other libraries and other credentials.
+    """
     try:
-        return _Walk(lenient).of(value)
+        return _Walk(lenient, portable).of(value)
     except RecursionError:
         if lenient:
             return digest("deep")
@@ -33,6 +44,9 @@ def fingerprint(value: Any, *, lenient: bool = False) -> bytes:
 
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SUBJECT = "_continuum_subject"
+_CREDENTIAL = re.compile(r"(api_?key|_key|secret|password|token)$", re.IGNORECASE)
+_RANDOM = random.random.__self__  # type: ignore[attr-defined]
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), type(...))
 
@@ -45,8 +59,11 @@ def _is_installed(module_name: str | None) -> bool:
     return str(getattr(module, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED)
 
 
-def _version(module_name: str | None) -> str:
-    return str(getattr(sys.modules.get((module_name or "").partition(".")[0]), "__version__", ""))
+def _source(code: types.CodeType) -> str | None:
+    """None for a lambda, whose line may have others."""
+    with suppress(OSError, SyntaxError):
+        return None if code.co_name == "<lambda>" else inspect.getsource(code)
+    return None
 
 
 @cache
@@ -71,9 +88,13 @@ def _declared_fields(kind: Any) -> object:
 
 
 class _Walk:
-    def __init__(self, lenient: bool) -> None:
-        self._lenient = lenient
+    def __init__(self, lenient: bool, portable: bool) -> None:
+        self._lenient, self._portable = lenient, portable
         self._open: dict[int, int] = {}
+
+    def _version(self, module_name: str | None) -> str:
+        package = sys.modules.get((module_name or "").partition(".")[0])
+        return "" if self._portable else str(getattr(package, "__version__", ""))
 
     def of(self, value: Any) -> bytes:
         kind = type(value)
@@ -108,6 +129,8 @@ class _Walk:
             )
         if kind is memoryview:
             return value.format, value.shape, value.tobytes()
+        if kind is types.CodeType and self._portable and (source := _source(value)):
+            return [source]
         if kind is types.CodeType:
             signature = (
                 value.co_argcount,
@@ -123,15 +146,19 @@ class _Walk:
                 value.co_exceptiontable,
             )
         if kind is types.FunctionType:
+            if (stand_in := vars(value).get(_SUBJECT)) and stand_in[0] is value.__code__:
+                return [stand_in[1]]
             return list(self._function_parts(value))
         if kind is types.MethodType:
             return value.__func__, value.__self__
         if kind in (staticmethod, classmethod, property):
             return [value.fget if kind is property else value.__func__]
         if isinstance(value, types.ModuleType):
-            return value.__name__, _version(value.__name__)
+            return value.__name__, self._version(value.__name__)
         if isinstance(value, logging.Logger):
             return [value.name]
+        if value is _RANDOM:  # `from random import choice` is like `import random`
+            return ()
         if isinstance(value, type):
             return self._class_parts(value)
         if hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
@@ -143,26 +170,30 @@ class _Walk:
     def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
         code = function.__code__
         own_globals, names = _names_read(code)
-        yield code, function.__defaults__, function.__kwdefaults__
+        is_installed = _is_installed(module := function.__globals__.get("__name__"))
+        own = code.co_qualname if self._portable and is_installed else code
+        yield own, function.__defaults__, function.__kwdefaults__
         found = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 found[name] = cell.cell_contents
-        if _is_installed(module := function.__globals__.get("__name__")):
-            yield module, _version(module)
+        if is_installed:
+            yield module, self._version(module)
         else:
             found |= {
                 n: function.__globals__[n]
                 for n in sorted(own_globals & function.__globals__.keys())
             }
         for name, value in found.items():
+            if self._portable and isinstance(value, str | None) and _CREDENTIAL.search(name):
+                continue
             yield name, value
             if isinstance(value, types.ModuleType) and not _is_installed(value.__name__):
                 yield {used: vars(value)[used] for used in sorted(names & vars(value).keys())}
 
     def _class_parts(self, kind: type) -> tuple[Any, ...]:
         if _is_installed(kind.__module__):
-            return kind.__module__, kind.__qualname__, _version(kind.__module__)
+            return kind.__module__, kind.__qualname__, self._version(kind.__module__)
         members = {
             name: member
             for name, member in vars(kind).items()
@@ -186,5 +217,5 @@ class _Walk:
             ) from None
         if isinstance(state, str):  # a global of some library, such as a built-in function
             module = getattr(value, "__module__", None)
-            return module, _version(module), state
+            return module, self._version(module), state
         return type(value), *state[:3], *(list(items or ()) for items in state[3:5])

@@ -7,26 +7,20 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Protocol
 
 import orjson
 
 from continuum.calls import REWRITTEN, ReuseStepRecord
 from continuum.concurrency import ForkSafe
+from continuum.masks import masked_body
+from continuum.metrics import noise
 from continuum.metrics.differences import distance, first_difference
+from continuum.metrics.noise import Archive
 from continuum.scope import Scope
 from continuum.stored import LoggedStep
 
 MAX_CANDIDATES = 256
 MAX_HELD_BYTES = 4 << 20
-
-
-class Archive(Protocol):
-    """The steps of earlier runs."""
-
-    def find(self, step_id: str) -> LoggedStep | None: ...
-
-    def before(self, step: ReuseStepRecord, count: int) -> Iterable[LoggedStep]: ...
 
 
 class Explainer(ForkSafe):
@@ -64,6 +58,14 @@ class Explainer(ForkSafe):
             )
             self._held_bytes = sum(map(_size, self._recent))
 
+    def may_be_for_noise(self, step: ReuseStepRecord) -> bool:
+        """Of a step that has just been added."""
+        if step.served_by != "backend":
+            return False
+        with self.lock:
+            own = next((logged for logged in reversed(self._recent) if logged.step is step), None)
+        return own is not None and noise.may_be_for_noise(own)
+
     def __call__(self, step: ReuseStepRecord) -> list[str]:
         if step.memo_hit:
             return []
@@ -85,7 +87,18 @@ class Explainer(ForkSafe):
             and logged.step.started_at <= step.started_at
             and logged.step.id != step.id
         ]
-        return _comparison(own, chain(held[:MAX_CANDIDATES], archived))
+        lines = _comparison(own, chain(held[:MAX_CANDIDATES], archived))
+        if noise.may_be_for_noise(own):
+            archived = noise.candidates(archive, [own]) if archive else ()
+            lines += _masks_to_add(own, chain(held, archived))
+        return lines
+
+
+def _masks_to_add(own: LoggedStep, earlier: Iterable[LoggedStep]) -> list[str]:
+    for other in earlier:
+        if names := noise.missing_masks(own, other):
+            return [f"{noise.as_options(names)} would have made it a hit on step {other.step.id}"]
+    return []
 
 
 def _size(logged: LoggedStep) -> int:
@@ -93,7 +106,10 @@ def _size(logged: LoggedStep) -> int:
 
 
 def _comparison(own: LoggedStep, earlier: Iterable[LoggedStep]) -> list[str]:
-    """`earlier` has the newest first, and so does a tie."""
+    """`earlier` has the newest first, and so does a tie. What was masked is no difference."""
+    if names := own.step.masked:
+        own = own._replace(request=masked_body(names, own.request))
+        earlier = (other._replace(request=masked_body(names, other.request)) for other in earlier)
 
     def remoteness(other: LoggedStep) -> tuple[bool, bool, int]:
         is_source = own.step.semantic_hit and other.step.id == own.step.semantic_source

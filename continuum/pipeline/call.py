@@ -11,6 +11,7 @@ import orjson
 from continuum.calls import HINTS, Reply, Request, ReuseStepRecord, has_seed, is_local
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, one_spelling
+from continuum.masks import Masks, masks_of
 from continuum.pipeline.documents import Documents, has_unordered
 from continuum.pipeline.ignoring import Ignored
 from continuum.pipeline.inputs import inline_images, is_plain_text, plain_format
@@ -21,7 +22,7 @@ from continuum.wire.parts import links_media
 
 OWN_OPTIONS = frozenset(
     {"model", "name", "cache", "semantic", "ttl", "accept", "draw", "stream", "prompt_cache"}
-    | {"prefetch"}
+    | {"mask", "prefetch"}
 )
 _SESSION_OPTIONS = frozenset({"max_cost", "prices"})
 _CONNECTION_OPTIONS = frozenset(
@@ -46,6 +47,7 @@ class Call:
     ttl: float | None = None
     accept: Callable[[Reply], object] | None = None
     draw: str | None = None
+    mask: Masks | None = None
     path: str | None = None
     """The node's, in a graph."""
     frame: tuple[str, str] | None = None
@@ -189,7 +191,7 @@ def make_foreign_call(
             call.body = call.keyed_body
     if foreign.kind == "embedding":
         call.name, call.is_embedding, call.is_sampled = ours.get("name", "embed"), True, False
-        call.semantic, call.accept, call.draw = False, None, None
+        call.semantic, call.accept, call.draw, call.mask = False, None, None, None
     return _with_documents(call)
 
 
@@ -235,8 +237,13 @@ def _extra_body(fields: object) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def _is_mask(given: object) -> bool:
+    masks_of(given)  # which raises, with the cause
+    return True
+
+
 _MODES = tuple(CacheMode)
-_CASTS: dict[str, Callable[[Any], Any]] = {"draw": str, "cache": CacheMode}
+_CASTS: dict[str, Callable[[Any], Any]] = {"draw": str, "cache": CacheMode, "mask": masks_of}
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (lambda name: isinstance(name, str) and _is_unicode(name), "text"),
     "cache": (lambda mode: mode in _MODES, f"one of {', '.join(_MODES)}"),
@@ -246,6 +253,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "ttl": (lambda ttl: type(ttl) in (int, float) and 0 <= ttl < 1e12, "a number of seconds"),
     "accept": (callable, "a function of the Reply"),
     "draw": (lambda draw: type(draw) in (int, str), "an integer or text"),
+    "mask": (_is_mask, "a list of names and patterns"),
     "stream": (lambda flag: flag is False, "left out; use session.stream"),
 }
 

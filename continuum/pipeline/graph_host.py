@@ -20,10 +20,9 @@ from continuum.pipeline.documents import Documents
 from continuum.pipeline.lookup import complete
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import make_context
-from continuum.policy import CacheMode, ReusePolicyKind
+from continuum.pipeline.tool_results import ToolResults
+from continuum.policy import ReusePolicyKind
 from continuum.protocols import Backend, Context
-from continuum.scope import Scope
-from continuum.stored import StoredReply
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -44,6 +43,7 @@ class GraphHost:
         self.cancellation = Cancellation()
         self._runtime, self._namespace, self._defaults = runtime, namespace, defaults
         self._records, self._loop = records, loop
+        self._tools = ToolResults(runtime, namespace, defaults)
         self._run = runtime.next_step_id()
         self._events: list[NodeEvent] = []
         self._listeners: dict[str, tuple[Backend, Context] | None] = {}
@@ -104,35 +104,11 @@ class GraphHost:
             if listener := self._listeners[model]:
                 listener[0].foresee(model.partition(":")[2], listener[1])
 
-    @property
-    def _tool_mode(self) -> CacheMode:
-        is_never = self._runtime.policy.kind is ReusePolicyKind.NEVER
-        return CacheMode.OFF if is_never else CacheMode(self._defaults.get("cache") or "use")
-
     def recall_tool(self, key: bytes) -> bytes | None:
-        runtime = self._runtime
-        if runtime.memo is None or not self._tool_mode.reads_replies:
-            return None
-        runtime.catch_up()
-        entry = runtime.memo.find(key := digest("tool", self._namespace, key))
-        if not isinstance(entry, StoredReply):
-            return None
-        if not runtime.replays_only and entry.has_expired(
-            runtime.clock(), self._defaults.get("ttl")
-        ):
-            return None
-        runtime.memo.count_use(key)
-        return entry.reply
+        return self._tools.recall(key)
 
     def remember_tool(self, key: bytes, value: bytes) -> None:
-        if (memo := self._runtime.memo) is not None and self._tool_mode.writes_replies:
-            now, ttl = float(self._runtime.clock()), self._defaults.get("ttl")
-            key = digest("tool", self._namespace, key)
-            expires_at = None if ttl is None else now + ttl
-            entry = StoredReply(key, self._namespace, "tool", "", now, expires_at, value)
-            (origin := replace(self._origin)).run(partial(memo.put, entry))
-            if origin.forgotten():
-                memo.drop(Scope("key", key.hex()))
+        self._tools.remember(key, value)
 
     def recall(self, query: str, k: int) -> list[Any]:
         graph, embedder = self._runtime.memory_graph, self._runtime.embedder

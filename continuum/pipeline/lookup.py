@@ -12,6 +12,7 @@ from continuum.calls import Reply
 from continuum.concurrency import Cancellation
 from continuum.errors import BackendError
 from continuum.pipeline.call import Call
+from continuum.pipeline.masking import Masking
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.step import Step
 from continuum.pipeline.streams import Steps, in_thread
@@ -53,6 +54,10 @@ class Miss:
         """A provider's request with text in place of its unordered parts; None if it has none."""
         documents = self._step._call.documents
         return documents.fill(body, prompt_field, self._step.arrange()) if documents else None
+
+    @property
+    def masking(self) -> Masking | None:
+        return self._step.masking
 
     def commit(self, outcome: Reply | Finished) -> Reply:
         """Stores and records the reply, and returns it as a later hit will."""
@@ -151,6 +156,11 @@ def _from_backend(miss: Miss, call: Call, cancellation: Cancellation, streams: b
         except KeyboardInterrupt:
             cancellation.request()  # the backend may have begun, with no one to read it
             raise
+        except BackendError as error:
+            masking = None if has_streamed else miss.masking
+            if not (masking and masking.drops_thinking(error.status, str(error))):
+                raise
+            return (yield from _from_backend(miss, call, cancellation, streams))
         if finished is None:
             raise BackendError(f"the stream of {call.model!r} ended with no reply")
         if streams and not has_streamed:

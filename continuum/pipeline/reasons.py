@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 import orjson
 
 from continuum.calls import Reason, Tier, TierLookup
 from continuum.errors import CacheMiss
+from continuum.masks import helpful_masks, masked_body
 from continuum.metrics.differences import distance, first_difference
 from continuum.metrics.explain import MAX_CANDIDATES
+from continuum.metrics.noise import as_options
 from continuum.pipeline.call import Call
 from continuum.policy import ReusePolicy, ReusePolicyKind
 from continuum.protocols import Probe
@@ -53,11 +56,16 @@ def cache_miss(
     why = "; ".join(map(str, lookups)) or "no memo is attached"
     earlier = memo.read_newest(call.namespace, MAX_CANDIDATES) if memo else ()
     candidates = (entry for entry in earlier if entry.request)
-    nearest = min(candidates, key=lambda entry: distance(call.body, entry.request), default=None)
+    in_use = call.mask.names if call.mask else ()
+    shown = partial(masked_body, in_use)
+    own = shown(call.body)
+    nearest = min(candidates, key=lambda entry: distance(own, shown(entry.request)), default=None)
     if nearest is None:
         hint = f"The namespace {call.namespace!r} has no stored replies."
-    elif difference := first_difference(orjson.loads(call.body), orjson.loads(nearest.request)):
+    elif difference := first_difference(*map(orjson.loads, (own, shown(nearest.request)))):
         hint = f"Against the nearest stored request, {difference}."
+        if names := helpful_masks(call.body, nearest.request, in_use):
+            hint += f" Stored and replayed with {as_options(names)}, it would be a hit."
     elif nearest.model != identity:
         hint = "The same request is stored for another model, or another version of this one."
     else:

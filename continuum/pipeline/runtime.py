@@ -171,11 +171,11 @@ class Runtime(ForkSafe):
         step = logged.step
         step.explainer = self.explainer
         self.metrics.record(step)
+        self.explainer.add(logged)
         ambient.announce(step)
         if step.served_by == "backend":
             for limit in self.limits():
                 limit.count(step)
-        self.explainer.add(logged)
         if self.history:
             self.history.add(logged)
         if self.observer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -19,6 +20,7 @@ from continuum.metrics.money import find_price, set_costs
 from continuum.metrics.observer import FailureEvent, NodeEvent
 from continuum.pipeline.arranging import arrange, stored_arrangement
 from continuum.pipeline.call import Call
+from continuum.pipeline.masking import Masking, without_thinking
 from continuum.pipeline.next_turn import after_reply
 from continuum.pipeline.orders import Arrangement
 from continuum.pipeline.reasons import STATELESS, cache_miss, state_lookups
@@ -28,7 +30,7 @@ from continuum.policy import CacheMode, ReusePolicy, ReusePolicyKind
 from continuum.protocols import Context, Events, Finished, HostedBackend, Probe
 from continuum.stored import LoggedStep, StoredReply, reply_key
 from continuum.tiers.inflight import Claim
-from continuum.tiers.memo import PendingReplies
+from continuum.tiers.memo import MemoTable, PendingReplies
 from continuum.tiers.question import Outcome
 from continuum.wire.usage import billed
 
@@ -36,6 +38,7 @@ NUM_DRAFT_SOURCES = 256
 
 _NEVER = ReusePolicy.never()
 _MEMO_HIT = TierLookup(Tier.MEMO, Reason.HIT)
+_WITHOUT_REPLIES = (CacheMode.OFF, CacheMode.STATE)
 
 
 def cache_mode(runtime: Runtime, call: Call) -> CacheMode:
@@ -73,6 +76,7 @@ class Step:
         self._lookups: dict[Tier, TierLookup] = {}
         self._parsed: tuple[StoredReply, Reply] | None = None
         self._arrangement: Arrangement | None = None
+        self.masking: Masking | None = None
 
     def look_up(self) -> Reply | None:
         runtime, call, is_replay = self._runtime, self._call, self._mode is CacheMode.ONLY
@@ -86,6 +90,8 @@ class Step:
         if prints_date and prints_date(call.model.partition(":")[2], call.body):
             call.add_option("date", str(date.fromtimestamp(self._started_at)), runtime.ignored)
         self._identity, self._similar = identity, Similar.attached(runtime, call, identity)
+        if call.mask and self._memo is not None and self._mode not in _WITHOUT_REPLIES:
+            self.masking = Masking.of(call)
         self._choose_tiers(is_stored=self._choose_draw())
         origin.model, origin.key = identity, self._key
         if run := call.run_origin:
@@ -96,7 +102,8 @@ class Step:
         if (reply := self._from_semantic(self._request)) is not None:
             return reply
         if is_replay:
-            raise cache_miss(call, identity, self._lookups.values(), self._memo)
+            miss = cache_miss(call, identity, self._all_lookups(), self._memo)
+            raise miss from (self.masking.conflict if self.masking else None)
         self.claim = Claim()
         runtime.active[self] = self._cancellation
         if self._reads and call.waits and self._memo is not None:
@@ -132,8 +139,8 @@ class Step:
         return is_stored
 
     def _make_key(self, identity: str = "") -> bytes:
-        identity = identity or self._identity
-        return reply_key(identity, self._call.namespace, self._draw, self._call.keyed_body)
+        identity, body = identity or self._identity, (self.masking or self._call).keyed_body
+        return reply_key(identity, self._call.namespace, self._draw, body)
 
     def _choose_tiers(self, is_stored: bool) -> None:
         mode, is_never = self._mode, self._runtime.policy.kind is ReusePolicyKind.NEVER
@@ -153,8 +160,11 @@ class Step:
         if self._memo is None or not self._reads:
             return None
         found = self._memo.find(self._key)
+        if self.masking:
+            found = self._under_masks(found, self.masking, self._memo)
         miss = found if isinstance(found, Reason) else self._why_unusable(found)
         if miss is None and isinstance(found, StoredReply):
+            self._key = found.key
             self._memo.count_use(self._key)
             self._lookups, self._outcome = {Tier.MEMO: _MEMO_HIT}, None
             return self._served(found, Tier.MEMO, found.prompt_ids)
@@ -164,6 +174,24 @@ class Step:
                 miss = Reason.MODEL_CHANGED
         self._lookups[Tier.MEMO] = TierLookup(Tier.MEMO, miss or Reason.FIRST_SEEN)
         return None
+
+    def _under_masks(
+        self, found: StoredReply | Reason, masking: Masking, memo: MemoTable
+    ) -> StoredReply | Reason:
+        if isinstance(found, StoredReply):
+            return masking.to_serve(found) or Reason.MASK_CONFLICT
+        if found is not Reason.FIRST_SEEN:
+            return found
+        call = self._call  # this very request may have been stored before the masks were on
+        plain = memo.find(reply_key(self._identity, call.namespace, self._draw, call.keyed_body))
+        return plain if isinstance(plain, StoredReply) else found
+
+    def _all_lookups(self) -> Iterable[TierLookup]:
+        if self.masking and (memo := self._lookups.get(Tier.MEMO)):
+            detail = self.masking.detail(memo.reason in (Reason.HIT, Reason.MASK_CONFLICT))
+            memo = memo._replace(detail="; ".join(filter(None, (memo.detail, detail))))
+            return (self._lookups | {Tier.MEMO: memo}).values()
+        return self._lookups.values()
 
     def _from_semantic(self, request: Request) -> Reply | None:
         if self._similar is None or not self._reads:
@@ -217,6 +245,8 @@ class Step:
         if self._call.documents:
             self.arrange()
             request = self._call.request(self._draw)
+        if self.masking and self.masking.has_dropped_thinking:
+            request = replace(request, messages=without_thinking(request.messages))
         stored = None if self._mode is CacheMode.OFF else self._newest_replies
         context = self._context
         layers = self._runtime.layers if context.layers else None
@@ -319,6 +349,7 @@ class Step:
         call, request, now = self._call, self._request, float(self._runtime.clock())
         expires_at = None if call.ttl is None else now + call.ttl
         owner = (self._key, call.namespace, self._identity, self._id)
+        payload = self.masking.to_store(payload) if self.masking else payload
         entry = StoredReply(*owner, now, expires_at, payload, call.body, prompt_ids, seconds)
         if self._memo is not None:
             self.pending.put(self._memo, entry) if self.pending else self._memo.put(entry)
@@ -354,7 +385,7 @@ class Step:
                     if state
                     else STATELESS
                 ),
-                *self._lookups.values(),
+                *self._all_lookups(),
             ),
             total_tokens=state.total_tokens if state else reply.usage["prompt_tokens"],
             matched_len=state.matched_len if state else 0,
@@ -370,6 +401,8 @@ class Step:
             step.drafted_tokens, step.accepted_tokens = ran.drafted_tokens, ran.accepted_tokens
         if self._arrangement:
             step.order = copy.deepcopy(self._arrangement.orders) or None
+        if self.masking:
+            step.masked = self.masking.counts
         if outcome := self._outcome:
             step.semantic_similarity = outcome.similarity
             step.semantic_source = outcome.source.step_id if outcome.source else ""

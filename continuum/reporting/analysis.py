@@ -21,6 +21,7 @@ from continuum.reporting.billing import Charge, Meter, rules_for
 from continuum.reporting.breakers import Breaker, Costs, Tokenise, find_breakers
 from continuum.reporting.estimates import Estimator, is_media
 from continuum.reporting.logs import Logged
+from continuum.reporting.noise import find_masks
 from continuum.reporting.rearranging import find_remedies
 from continuum.reporting.scratch import DiskDict
 from continuum.reporting.simulation import replay_prompts
@@ -72,7 +73,7 @@ class Analysis(Totals):
     breakers: list[Breaker] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     remedies: list[Breaker] = field(default_factory=list)
-    """What `Unordered` and `session.trim` would save, each by itself."""
+    """What masks, `Unordered` and `session.trim` would save, each by itself."""
 
 
 def analyze(
@@ -103,7 +104,8 @@ def analyze(
         result.by_memory = [
             _within(budget, page_bytes, spool, tokenise, repeats, result) for budget in budgets
         ]
-    result.remedies = find_remedies(spool, costs, tokenise, make_meter)
+    result.remedies = find_masks(spool, costs, repeats)
+    result.remedies += find_remedies(spool, costs, tokenise, make_meter)
     result.breakers = find_breakers(spool, costs, tokenise, make_meter)
     if num_media:
         result.notes.append(

@@ -12,6 +12,7 @@ from continuum.keys import digest
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.documents import MENTION
 from continuum.pipeline.lookup import Miss
+from continuum.pipeline.masking import Masking, without_thinking
 from continuum.pipeline.streams import in_thread
 from continuum.prompt_cache import Plan
 from continuum.wire.api import MALFORMED, Api, Json
@@ -29,6 +30,7 @@ class Sending:
         """The record and a later plain hit need the usage."""
         self._plan: Plan | None = None
         self._is_marked = self._is_arranged = False
+        self._masking: Masking | None = None
 
     def _given(self) -> Json:
         """Not by orjson, which would round a very large integer."""
@@ -53,11 +55,13 @@ class Sending:
 
     def prepare(self, miss: Miss, foreign: Foreign) -> None:
         """With `prompt_cache`, places the marks, and waits until its prefix is warm."""
+        self._masking = miss.masking
         self._make_plan(miss, foreign)
         if self._plan:
             self._plan.wait(miss.cancellation)
 
     async def aprepare(self, miss: Miss, foreign: Foreign) -> None:
+        self._masking = miss.masking
         if miss.prompt_cache or MENTION in self._content:
             await in_thread(lambda: self._make_plan(miss, foreign), Cancellation(), "commit")
         if self._plan:
@@ -71,12 +75,18 @@ class Sending:
         self._is_marked, self.asks_usage = bool(changes), asking is not None
         if asking:
             changes = changes | {n: v for n, v in asking.items() if v is not self._body.get(n)}
+        if self._masking and self._masking.has_dropped_thinking:
+            messages = (self._given() | changes)["messages"]
+            changes = changes | {"messages": without_thinking(messages)}
         return _dumped(self._given() | changes) if changes or self._is_arranged else None
 
     def tries_again(self, status: int, content: bytes) -> bool:
         """Of a response that was read whole."""
         if self.asks_usage and self._api.refuses_usage(status, content):
             self.asks_usage = False
+            return True
+        masking = self._masking if "messages" in self._body and not self._is_signed else None
+        if masking and masking.drops_thinking(status, content.decode(errors="replace")):
             return True
         if self._plan and self._is_marked and self._plan.drops_marks(status):
             return True

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _HOOKED = "hooked"
 _REFUSED = ("not stored", "over the cost limit")
 """Such a call was never sent."""
+_MAX_NOISY_STEPS = 16
 
 
 class Counted(NamedTuple):
@@ -38,6 +39,8 @@ class Counted(NamedTuple):
     cost: float | None = None
     cost_saved: float | None = None
     cache_discount: float | None = None
+    noisy_step: str = ""
+    """Its step's id, if it is a miss that a mask might have made a hit."""
 
 
 class SharedLimit(CostLimit):
@@ -107,11 +110,31 @@ def count(folder: Path, call: ReuseStepRecord | str) -> None:
         miss = ambient.why_unstored.get() or miss
         # What a provider's own cache skipped was still sent, and is not ours to claim.
         tokens = call.total_tokens - call.tokens_sent, call.total_tokens, call.output_tokens
-        counted = Counted(
-            miss, call.model, *tokens, call.cost, call.cost_saved, call.cache_discount
-        )
+        money = call.cost, call.cost_saved, call.cache_discount
+        counted = Counted(miss, call.model, *tokens, *money, call.id * _is_noisy(call))
     with suppress(OSError), (folder / f"{os.getpid()}.calls").open("ab", buffering=0) as file:
         file.write(json.dumps(counted).encode() + b"\n")
+
+
+def _is_noisy(step: ReuseStepRecord) -> bool:
+    from continuum.metrics.explain import Explainer
+
+    explainer = getattr(step, "explainer", None)
+    return isinstance(explainer, Explainer) and explainer.may_be_for_noise(step)
+
+
+def missing_masks(store: str, calls: Sequence[Counted]) -> list[str]:
+    """Those that would have made hits of a command's misses, by the store's history."""
+    if not (noisy := [call.noisy_step for call in calls if call.noisy_step][:_MAX_NOISY_STEPS]):
+        return []
+    from continuum.errors import StoreError
+    from continuum.metrics.noise import masks_for_run
+    from continuum.store.rows.history import History
+    from continuum.store.store import Store
+
+    with suppress(StoreError), Store.open(store, readonly=True) as opened:
+        return masks_for_run(History(opened), noisy)
+    return []
 
 
 def counted_calls(folder: Path) -> Iterator[Counted]:

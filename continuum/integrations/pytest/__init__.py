@@ -1,4 +1,4 @@
-"""The pytest plugin. Without `--continuum` it adds that option, and imports nothing more."""
+"""The pytest plugin. Without `--continuum` it adds its options, and imports nothing more."""
 
 from __future__ import annotations
 
@@ -14,6 +14,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="serve model calls from recordings. record: ask the provider for what is missing; "
         "replay: never ask it; refresh: ask it for everything",
     )
+    masks = (
+        "timestamps, uuids, temp_paths or a regular expression: text that may differ in a replay"
+    )
+    parser.getgroup("continuum").addoption(
+        "--continuum-mask", action="append", metavar="MASK", help=f"{masks}; may be repeated"
+    )
+    parser.addini("continuum_mask", f"{masks}; one a line", type="linelist")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:

@@ -21,7 +21,11 @@ _FIELD = re.compile(
 
 def without_variables(value: Any) -> Any:
     """A copy in which the value of each secret environment variable is its name."""
-    dumped = orjson.dumps(value).decode()
+    return orjson.loads(without_secrets(orjson.dumps(value).decode()))
+
+
+def without_secrets(dumped: str) -> str:
+    """The same, for JSON."""
     secrets = sorted(
         (-len(secret), name, orjson.dumps(secret).decode()[1:-1])
         for name, secret in os.environ.items()
@@ -30,7 +34,7 @@ def without_variables(value: Any) -> Any:
     )
     for _, name, secret in secrets:
         dumped = dumped.replace(secret, orjson.dumps(f"<{name}>").decode()[1:-1])
-    return orjson.loads(dumped)
+    return dumped
 
 
 def without_fields(value: Any, name: str = "") -> Any:
@@ -39,4 +43,4 @@ def without_fields(value: Any, name: str = "") -> Any:
         return {key: without_fields(inner, key) for key, inner in value.items()}
     if isinstance(value, list):
         return [without_fields(inner) for inner in value]
-    return "<secret>" if isinstance(value, str) and _FIELD.search(name) else value
+    return "<secret>" if isinstance(value, str) and _FIELD.search(str(name)) else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -39,11 +40,30 @@ class RecordedCall(NamedTuple):
     """The fields of a `Reply`."""
 
 
-def write(path: Path, calls: Sequence[RecordedCall]) -> None:
+class RecordedResult(NamedTuple):
+    """Of a memoised function. Its name and arguments are there only to be read."""
+
+    function: str
+    arguments: str
+    key: str
+    result: Any
+    """As `graph.values` writes it."""
+
+
+class Recorded(NamedTuple):
+    calls: list[RecordedCall]
+    results: list[RecordedResult]
+
+
+def write(
+    path: Path, calls: Sequence[RecordedCall], results: Sequence[RecordedResult] = ()
+) -> None:
+    content: Json = {"version": VERSION, "calls": _entries(calls)}
+    content |= {"results": [result._asdict() for result in results]} if results else {}
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{os.getpid()}.tmp")
     try:
-        unfinished.write_bytes(text.dump({"version": VERSION, "calls": _entries(calls)}))
+        unfinished.write_bytes(text.dump(content))
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
@@ -127,11 +147,11 @@ def _shortest(request: RecordedRequest, reply: Json) -> Json:
     return {"reply": {name: value for name, value in reply.items() if value is not None}}
 
 
-def read(path: Path) -> list[RecordedCall]:
+def read(path: Path) -> Recorded:
     """No calls if there is no file. Raises OSError, or ValueError with the cause."""
     if not path.exists():
-        return []
-    match text.load(path.read_bytes()):
+        return Recorded([], [])
+    match content := text.load(path.read_bytes()):
         case {"version": version, "calls": list(entries)} if version == VERSION:
             pass
         case {"version": int(version)} if version > VERSION:
@@ -148,7 +168,18 @@ def read(path: Path) -> list[RecordedCall]:
         except MALFORMED as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"call {place} is malformed: {cause}") from None
-    return list(calls.values())
+    return Recorded(list(calls.values()), _results(content.get("results") or []))
+
+
+def _results(entries: Any) -> list[RecordedResult]:
+    results = []
+    for place, entry in enumerate(entries if isinstance(entries, list) else [entries], start=1):
+        try:
+            results.append(result := RecordedResult(**json.loads(json.dumps(entry))))
+            bytes.fromhex(result.key)
+        except MALFORMED as error:
+            raise ValueError(f"result {place} is malformed: {error}") from None
+    return results
 
 
 def _call(entry: Json, calls: dict[int, RecordedCall]) -> RecordedCall:

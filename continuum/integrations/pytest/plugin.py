@@ -12,18 +12,32 @@ from typing import Any
 
 import pytest
 
+from continuum.errors import InvalidRequest
 from continuum.integrations.hook import runs
 from continuum.integrations.pytest import places
-from continuum.integrations.pytest.recorder import Owner, Recorder
+from continuum.integrations.pytest.recorder import OF_FUNCTIONS, Owner, Recorder
+from continuum.masks import masks_of
 
 _OWNER, _HAS_PASSED = pytest.StashKey[Owner](), pytest.StashKey[bool]()
 _IN_A_CHILD = "another process made a model call, and only those of pytest's own can be replayed"
 _ADVICE = "To record what is missing, run pytest --continuum=record."
 
 
+def _masks(config: pytest.Config) -> tuple[str, ...]:
+    flags = getattr(config.option, "continuum_mask", None) or getattr(
+        config.known_args_namespace, "continuum_mask", None
+    )
+    try:
+        masks = masks_of([*config.getini("continuum_mask"), *(flags or ())])
+    except InvalidRequest as error:
+        raise pytest.UsageError(f"continuum: {error}") from None
+    return masks.names if masks else ()
+
+
 class Plugin:
     def __init__(self, config: pytest.Config, mode: str) -> None:
-        self._config, self._recorder, self._totals = config, Recorder(mode), Counter[str]()
+        self._config, self._totals = config, Counter[str]()
+        self._recorder = Recorder(mode, _masks(config))
         self._children: Path | None = None
         """The folder in which the processes that tests start count their calls."""
         self._num_refused = 0
@@ -154,6 +168,10 @@ class Plugin:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if message := self._take_problems():
             terminalreporter.write_line(message, red=True)
-        totals = sorted(self._totals.items(), reverse=True)
-        calls = ", ".join(f"{count} {what}" for what, count in totals) or "none"
-        terminalreporter.write_line(f"continuum: model calls: {calls}")
+        totals = [f"{count} {what}" for what, count in sorted(self._totals.items(), reverse=True)]
+        calls = ", ".join(each for each in totals if not each.endswith(OF_FUNCTIONS)) or "none"
+        results = ", ".join(
+            e.removesuffix(OF_FUNCTIONS) for e in totals if e.endswith(OF_FUNCTIONS)
+        )
+        others = f"; memoised functions: {results}" if results else ""
+        terminalreporter.write_line(f"continuum: model calls: {calls}{others}")

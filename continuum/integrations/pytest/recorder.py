@@ -21,8 +21,12 @@ from continuum.keys import digest
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.lookup import Hit, Miss
 from continuum.pipeline.streams import in_thread
+from continuum.pipeline.tool_results import ToolResults
 from continuum.session import Session
 from continuum.store.db.locks import FileLock
+
+OF_FUNCTIONS = " (functions)"
+"""Ends the name of a count that is of memoised functions, and not of model calls."""
 
 
 @dataclass(eq=False)
@@ -36,8 +40,8 @@ class Owner:
 
 
 class Recorder:
-    def __init__(self, mode: str) -> None:
-        self.mode = mode
+    def __init__(self, mode: str, masks: tuple[str, ...] = ()) -> None:
+        self.mode, self._masks = mode, masks
         self.scratch: Path | None = None
         """A folder that all the processes of this run share, unless it replays."""
         self.problems: list[str] = []
@@ -69,6 +73,8 @@ class Recorder:
         try:
             if owner.recording:
                 self.counts["recorded"] += owner.recording.save(has_passed)
+                self.counts["recorded" + OF_FUNCTIONS] += len(owner.recording.results.new)
+                self.counts["replayed" + OF_FUNCTIONS] += owner.recording.results.num_replayed
         except OSError as error:
             self.problems.append(f"cannot write the recording {owner.path}: {error}")
         finally:
@@ -102,6 +108,16 @@ class Recorder:
 
         return await in_thread(look_up, cancellation)
 
+    def tool_results(self) -> ToolResults | None:
+        """Outside every test, fixture and test module, a memoised function just runs."""
+        if not self._owners:
+            return None
+        try:
+            return self._recording().results.for_call(self.problems.append)
+        except CacheMiss as error:
+            self.problems.append(str(error))
+            raise
+
     def _hear(self, call: ReuseStepRecord | str) -> None:
         if isinstance(call, str) and not self.replays():
             self.counts[f"not recorded ({call})"] += 1
@@ -111,7 +127,9 @@ class Recorder:
             raise CacheMiss("a model call was made outside every test, fixture and test module")
         with owner.opening:
             try:
-                owner.recording = owner.recording or Recording(owner.path, self._take_turn(owner))
+                owner.recording = owner.recording or Recording(
+                    owner.path, self._take_turn(owner), self._masks
+                )
             except (OSError, ValueError) as error:
                 raise CacheMiss(
                     f"cannot read the recording {owner.path}: {error}\n"

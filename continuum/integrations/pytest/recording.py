@@ -16,7 +16,9 @@ from continuum.integrations.hook.sessions import LABELS
 from continuum.integrations.pytest import files
 from continuum.integrations.pytest.credentials import without_fields, without_variables
 from continuum.integrations.pytest.files import RecordedCall, RecordedRequest
+from continuum.integrations.pytest.results import RecordedResults
 from continuum.keys import canonical_request
+from continuum.masks import Conflict, helpful_masks, masked_body
 from continuum.metrics.differences import distance, first_difference
 from continuum.pipeline.call import Foreign
 from continuum.pipeline.ignoring import Ignored
@@ -33,26 +35,27 @@ _OF_THE_MOMENT = ("id", "created", "created_at", "createTime", "responseId", "sy
 
 
 class Recording:
-    def __init__(self, path: Path, mode: str) -> None:
+    def __init__(self, path: Path, mode: str, masks: tuple[str, ...] = ()) -> None:
         """Raises OSError or ValueError for a file that cannot be read, unless it is to refresh."""
-        self._path, self._mode = path, mode
+        self._path, self._mode, self._masks = path, mode, masks
         self._new: dict[int, RecordedCall] = {}
         self._misses = itertools.count()
         try:
-            self._old = files.read(path)
+            self._old, old_results = files.read(path)
         except ValueError:
             if mode != "refresh":
                 raise
-            self._old = []
-        session = _session_with([] if mode == "refresh" else self._old)
+            self._old, old_results = [], []
+        session = _session_with([] if mode == "refresh" else self._old, masks)
+        self.results = RecordedResults(path, mode, old_results, session._runtime)
         self._session = session.using(cache="only") if mode == "replay" else session
 
     def lookup(self, foreign: Foreign, cancellation: Cancellation | None) -> Hit | Miss:
         request = _as_recorded(foreign)
         try:
             found = self._session.lookup(Foreign(*request, waits=foreign.waits), cancellation)
-        except CacheMiss:
-            raise CacheMiss(self._why_missing(request)) from None
+        except CacheMiss as error:
+            raise CacheMiss(self._why_missing(request, error.__cause__)) from None
         if isinstance(found, Hit):
             return found
         return _NotedMiss(found, partial(self._add, next(self._misses), request))
@@ -60,19 +63,29 @@ class Recording:
     def _add(self, place: int, request: RecordedRequest, reply: Reply) -> None:
         self._new[place] = RecordedCall(request, without_variables(orjson.loads(reply.to_json())))
 
-    def _why_missing(self, request: RecordedRequest) -> str:
+    def _why_missing(self, request: RecordedRequest, cause: BaseException | None) -> str:
         start = f"this call to {request.model} is not recorded"
         if not self._old:
-            return f"{start}: there is no {self._path}"
-        known = {_comparable(call.request): n for n, call in reversed([*enumerate(self._old, 1)])}
-        asked = _comparable(request)
+            return f"{start}: there is no {'model call in ' * self._path.exists()}{self._path}"
+        if isinstance(cause, Conflict):
+            return f"{start} in {self._path}\nA reply matches under the masks, but {cause}."
+        numbered = reversed([*enumerate(self._old, 1)])
+        known = {_comparable(call.request, self._masks): number for number, call in numbered}
+        asked = _comparable(request, self._masks)
         nearest = min(known, key=partial(distance, asked))
         if difference := first_difference(orjson.loads(asked), orjson.loads(nearest)):
             why = f"Against the nearest request, call {known[nearest]}, {difference}"
-        elif any(call.request == request for call in self._old):
+        elif any(
+            (_comparable(old, self._masks), old.endpoint) == (asked, request.endpoint)
+            for old, _ in self._old
+        ):
             why = f"It is the same as call {known[nearest]}, but is made more often than it was"
         else:
             why = f"It is the same as call {known[nearest]}, but goes to another base URL"
+        alike = (old for old, _ in self._old if old.endpoint == request.endpoint)
+        helpful = (helpful_masks(_body(request), _body(old), self._masks) for old in alike)
+        if difference and (names := next(filter(None, helpful), None)):
+            why += f".\nIt would replay with --continuum-mask={','.join(names)}"
         return f"{start} in {self._path}\n{why}."
 
     def save(self, has_passed: bool) -> int:
@@ -89,8 +102,9 @@ class Recording:
                 if same := next((old for old in rest if old.request == call.request), None):
                     rest.remove(same)
             calls = new + rest
-        if new and _gist(calls) != _gist(self._old):
-            files.write(self._path, calls)
+        results = self.results.to_save(has_passed)
+        if (new and _gist(calls) != _gist(self._old)) or results != self.results.old:
+            files.write(self._path, calls, results)
         return len(new)
 
 
@@ -104,9 +118,9 @@ class _NotedMiss(Miss):
         return reply
 
 
-def _session_with(calls: Iterable[RecordedCall]) -> Session:
+def _session_with(calls: Iterable[RecordedCall], masks: tuple[str, ...]) -> Session:
     """The file holds no keys: its calls take the way of any other, and are keyed there."""
-    session = Session().using(ttl=_FOREVER)
+    session = Session().using(ttl=_FOREVER, mask=masks)
     session._runtime.memo = MemoTable(memory="1TB")
     session._runtime.sampled, session._runtime.prices.warns = "replay", False
     for number, (request, reply) in enumerate(calls, start=1):
@@ -128,8 +142,12 @@ def _as_recorded(foreign: Foreign) -> RecordedRequest:
     return RecordedRequest(foreign.model, foreign.kind, content, options, str(foreign.backend))
 
 
-def _comparable(request: RecordedRequest) -> bytes:
-    body = canonical_request(request.kind, request.content, request.options)
+def _body(request: RecordedRequest) -> bytes:
+    return canonical_request(request.kind, request.content, request.options)
+
+
+def _comparable(request: RecordedRequest, masks: tuple[str, ...] = ()) -> bytes:
+    body = masked_body(masks, _body(request))
     return orjson.dumps({"model": request.model, **orjson.loads(body)})
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -132,7 +132,9 @@ class History(ForkSafe):
                     return LoggedStep(step, row["model"], request)
         return None
 
-    def before(self, step: ReuseStepRecord, count: int) -> Iterator[LoggedStep]:
+    def before(
+        self, step: ReuseStepRecord, count: int, is_wanted: Callable[[ReuseStepRecord], bool] = bool
+    ) -> Iterator[LoggedStep]:
         """The newest steps of its namespace that began before this one and kept their requests."""
         rows = self._store.scan(
             steps,
@@ -143,8 +145,8 @@ class History(ForkSafe):
         )
         reader = pieces.PieceReader(self._store.intact)
         for row in islice(rows, count):
-            if request := reader.read(row["request"]):
-                yield LoggedStep(_records(row)[0], row["model"], request)
+            if is_wanted(record := _records(row)[0]) and (request := reader.read(row["request"])):
+                yield LoggedStep(record, row["model"], request)
 
     def steps(self, since: float = 0, until: float = 1e18) -> Iterator[ReuseStepRecord]:
         found = (step for row in self._store.scan(steps) for step in _records(row))

@@ -1,0 +1,1 @@
+from tests.support.serving import isolated, provider, session, waiters  # noqa: F401
