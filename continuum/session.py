@@ -25,10 +25,12 @@ from continuum.pipeline.call import (
 )
 from continuum.pipeline.controls import Location, SessionControls, of_type
 from continuum.pipeline.counting import count_tokens
+from continuum.pipeline.fitting import trim
 from continuum.pipeline.graph_host import GraphHost
 from continuum.pipeline.ignoring import Ignored, names_of
 from continuum.pipeline.lookup import Hit, Miss, alookup, complete, lookup, serve
 from continuum.pipeline.memoising import F, Settings, memoise
+from continuum.pipeline.prefetching import prefetch
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.streams import AsyncStream, Stream, in_thread
 from continuum.pipeline.tool_results import ToolResults
@@ -40,6 +42,8 @@ from continuum.sizes import parse_size
 from continuum.wrap.blocks import StepBlock, Surroundings, surroundings
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     import httpx2
 
 T = TypeVar("T")
@@ -247,6 +251,34 @@ class Session(SessionControls):
         self, messages: Sequence[Message], *, model: str | None = None, **options: Any
     ) -> AsyncStream:
         return AsyncStream(self.stream(messages, model=model, **options))
+
+    def trim(
+        self,
+        messages: Sequence[T],
+        *,
+        max_tokens: int,
+        model: str | None = None,
+        count: Callable[[list[T]], int] | None = None,
+        **options: Any,
+    ) -> list[T]:
+        """The messages that fit a prompt of `max_tokens`, cut rarely and at the same places.
+
+        Give the call's `tools`, which take room too. A local model's tokens are counted, and
+        others' are estimated unless `count(messages)` gives them.
+        """
+        model = model or self._surroundings().options.get("model") or "any"
+        call = self._call("messages", [], model, options)
+        return trim(self._runtime, messages, max_tokens, call, count)
+
+    def prefetch(
+        self, messages: Sequence[Message], *, model: str | None = None, **options: Any
+    ) -> Future[int]:
+        """Has the model read a history as the next call will send it, and returns at once.
+
+        Give that call's `tools`. The future has the number of tokens computed. For a hosted model
+        this is a call that is paid for. Callbacks run on the engine's thread, so must make no call.
+        """
+        return prefetch(self._runtime, self._call("messages", messages, model, options))
 
     def _call(
         self, kind: str, content: object, model: str | None, options: Mapping[str, Any]

@@ -1,11 +1,13 @@
 """The examples of graphs on local models, and the README's, run as written."""
 
+import datetime
 import re
 import runpy
 import sys
 
 import pytest
 
+from continuum import Session
 from tests.support.commands import as_json
 from tests.support.sessions import ROOT
 
@@ -44,6 +46,24 @@ def test_hybrid(example):
     printed = example("hybrid", "./no-such-folder")
     assert "a small seeded one" in printed
     assert (printed.count("gdn_state: "), printed.count("same bits as cold: True")) == (2, 3)
+
+
+def test_retrieval_agent(example, dense, monkeypatch):
+    trim = Session.trim  # the seeded model has a token for each byte
+    monkeypatch.setattr(Session, "trim", lambda *given, max_tokens: trim(*given, max_tokens=1500))
+    first = example("retrieval_agent", dense)
+    totals = [*map(int, re.findall(r"^long .* of +(\d+) tokens", first, re.MULTILINE))]
+    assert "memo " not in first and totals != sorted(totals)
+    monkeypatch.setattr(datetime, "datetime", Tomorrow)
+    assert (
+        re.findall(r"^\w+ +(\w+) +\d+ of", example("retrieval_agent", dense), re.M) == ["memo"] * 9
+    )
+
+
+class Tomorrow(datetime.datetime):
+    @classmethod
+    def now(cls, zone=None):
+        return super().now(zone) + datetime.timedelta(days=1)
 
 
 def test_the_readmes_first_program(tmp_path, monkeypatch, capsys):

@@ -13,6 +13,8 @@ from continuum.calls import Request
 from continuum.concurrency import Cancellation
 from continuum.errors import InvalidRequest
 from continuum.keys import canonical_request, digest
+from continuum.masks import Masks
+from continuum.masks.texts import Rewriter
 from continuum.pieces import MEDIA_TOKENS, PIECE
 from continuum.pipeline.call import Call
 from continuum.pipeline.inputs import inline_images
@@ -48,13 +50,13 @@ def trim(
     call: Call,
     count: Callable[[list[T]], int] | None,
 ) -> list[T]:
-    """`call` has the model, which may be "", and the options."""
+    """`call` has the model and the options. A model with no backend's prefix is estimated."""
     check_count(max_tokens, "max_tokens")
     if not isinstance(messages, list | tuple):
         raise InvalidRequest(f"messages must be a list, not {messages!r:.80}")
     if count is not None and not callable(count):
         raise InvalidRequest(f"count must be a function of messages, not {count!r:.80}")
-    plain = _plain(messages)
+    plain = _StandIns(call.mask).rewritten(_plain(messages)) if call.mask else _plain(messages)
 
     def own_count(places: list[int]) -> int:
         assert count
@@ -62,6 +64,19 @@ def trim(
 
     counter = own_count if count else _counter(runtime, call, plain)
     return [messages[at] for at in trimmed(History(plain), counter, max_tokens)] if plain else []
+
+
+class _StandIns(Rewriter):
+    """A masked value takes a token for each byte, the most that it can, and so moves no cut."""
+
+    def __init__(self, masks: Masks) -> None:
+        self._masks = masks
+
+    def text(self, text: str, field: str) -> str:
+        for start, end, _ in reversed(self._masks.spans(text)):
+            stand_in = "0a0a0a0a" * math.ceil(len(text[start:end].encode()) / 8)
+            text = text[:start] + stand_in + text[end:]
+        return text
 
 
 def _plain(messages: Sequence[Any]) -> list[dict[str, Any]]:
