@@ -14,7 +14,7 @@ from continuum.backends.local.loading import ModelSource, find_source
 from continuum.backends.local.loading.adapter import Adapted
 from continuum.backends.local.loading.chat_template import read_chat_template
 from continuum.backends.local.loading.precision import Precision
-from continuum.backends.local.state_kind import Maker, StateKind, transformers_numerics
+from continuum.backends.local.state_kind import StateKind
 from continuum.calls import Reason, Request
 from continuum.concurrency import ForkSafe
 from continuum.context import PAGE_TOKENS, StateSpec
@@ -35,10 +35,12 @@ if TYPE_CHECKING:
 class LocalBackend(EngineBackend):
     """Runs a hub name (`org/model`, or `org/model@revision`), a folder or a GGUF file.
 
-    `device` is "auto", "cpu", "cuda" or "cuda:N", and `kernels` "auto", "cpu" (C), "triton" or
-    "reference" (torch). With `draft=None` no tokens are guessed ahead. `threads` defaults to
-    torch's own setting, and `step_tokens` is the size of a chunk of prefill. A checkpoint's own
-    code is run only with `trust_remote_code`.
+    `device` is "auto", "cpu", "cuda" or "cuda:N", and `kernels` "auto", "cpu" (C), "triton",
+    "reference" (torch) or "transformers" (its own model, whatever the family).
+
+    With `draft=None` no tokens are guessed ahead. `threads` defaults to torch's own setting, and
+    `step_tokens` is the size of a chunk of prefill. A checkpoint's own code is run only with
+    `trust_remote_code`.
 
     `quantize` ("q8_0" or "q4_0") rounds unquantised weights at load. `kv` ("f32", "f16" or "q8_0")
     is how keys and values are held: by default "f16" with quantised weights, and else "f32".
@@ -114,7 +116,9 @@ class LocalBackend(EngineBackend):
     def _submit_one(self, request: Request, context: Context) -> Events:
         model = self._model(request.model, context)
         seq = model.prepare(request, context, self.threads)
-        kind = model.executor.state_kind()
+        kind = model.executor.kind_for(len(seq.prompt))
+        if (last_kind := model.executor.kind_for(len(seq.prompt) + seq.max_tokens - 1)) != kind:
+            model.allow_rescaling(seq, self._spec(last_kind, context))
         seq.prompt_ids = kind.pack() + pack_tokens(seq.keyed_history)
         return model.with_causes(model.start(seq, self._spec(kind, context)), request, seq)
 
@@ -125,8 +129,8 @@ class LocalBackend(EngineBackend):
             tokens = unpack_tokens(packed)
         else:
             loaded = self._model(model, context)
-            kind = loaded.executor.known_state_kind
             tokens = tuple(loaded.prompts.encode(prompt).keyed_ids)
+            kind = loaded.executor.known_state_kind and loaded.executor.kind_for(len(tokens))
         return self._probe(kind, tokens, context)
 
     def _probe(self, kind: StateKind | None, tokens: tuple[int, ...], context: Context) -> Probe:
@@ -147,7 +151,7 @@ class LocalBackend(EngineBackend):
     def has_start(self, request: Request, context: Context) -> bool:
         model = self._model(request.model, context)
         tokens = model.known_tokens(request)
-        found = self._probe(model.executor.state_kind(), tuple(tokens), context)
+        found = self._probe(model.executor.kind_for(len(tokens)), tuple(tokens), context)
         return found.matched_len >= max(1, len(tokens) - 1)  # the last may join what follows
 
     def prefetch(
@@ -158,9 +162,10 @@ class LocalBackend(EngineBackend):
         min_tokens: int,
     ) -> Future[int]:
         model = self._model(request.model, context)
-        if not (kind := model.executor.state_kind()).is_reusable:
+        if not model.executor.state_kind().is_reusable:
             raise InvalidRequest(f"the state of {request.model!r} cannot be kept, or prefetched")
         known, done = model.known_tokens(request), Future[int]()
+        kind = model.executor.kind_for(len(known))
         usable_len = self._probe(kind, (*known, *CONTINUED), context).usable_len
         if known and len(known) - usable_len < min_tokens:
             done.set_result(0)
@@ -208,7 +213,7 @@ class LocalBackend(EngineBackend):
         return open_executor(source, self.device, self._needs_kernels, bool(self.draft))
 
     def _spec(self, kind: StateKind, context: Context) -> StateSpec:
-        numerics = self.device.numerics if kind.maker is Maker.KERNELS else transformers_numerics()
+        numerics = kind.numerics(self.device.numerics)
         policy = (
             (self.gdn_policy, self.gdn_restore) if kind.has_checkpoints else ("planned", "exact")
         )

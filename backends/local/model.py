@@ -22,7 +22,7 @@ from continuum.backends.local.engine.loop import Engine, Item, PrefillSpeed
 from continuum.backends.local.engine.options import read_options
 from continuum.backends.local.engine.prefetch import Prefetcher
 from continuum.backends.local.engine.scheduler import Scheduler
-from continuum.backends.local.engine.sequence import Sequence
+from continuum.backends.local.engine.sequence import Rescaling, Sequence
 from continuum.backends.local.loading.source import ModelSource
 from continuum.backends.local.rewrites import template_rewrite
 from continuum.backends.local.runners.protocol import Executor
@@ -91,6 +91,11 @@ class LocalModel(ForkSafe):
             self._add_drafter(seq, self.executor.draft_costs)
         self._post(seq, seq.context, spec)
         return seq.read_events()
+
+    def allow_rescaling(self, seq: Sequence, long_spec: StateSpec) -> None:
+        assert self.executor.long_rope_after
+        resubmit = partial(self._post, seq, seq.context, long_spec)
+        seq.rescaling = Rescaling(self.executor.long_rope_after, resubmit)
 
     def with_causes(self, events: Events, request: Request, seq: Sequence) -> Events:
         """Says what a prefetch did for the call, and whether the template cut its prefix short."""

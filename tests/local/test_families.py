@@ -116,10 +116,34 @@ def test_transformers_runs_the_multimodal_layout_of_mistral_too(seeded):
 
 
 def edited(model, folder, **changes):
+    """A key that is `...` is taken out."""
     shutil.copytree(model.removeprefix("hf:"), folder)
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
+    kept = {key: value for key, value in (config | changes).items() if value is not ...}
+    (folder / "config.json").write_text(json.dumps(kept))
     return f"hf:{folder}"
+
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
+AS_PUBLISHED = {
+    "gemma3": {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 2}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "layer_types": ...},
+    "gpt_oss": {"rope_theta": 150000, "rope_scaling": YARN | {"truncate": False}},
+    "mistral": {"rope_theta": 1e8, "layer_types": ["full_attention", "sliding_attention"]},
+    "phi3": {"rope_theta": 1e4, "rope_scaling": {"type": "longrope", **FACTORS}}
+    | {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 64},
+}
+
+
+@pytest.mark.parametrize("family", AS_PUBLISHED)
+def test_the_older_keys_of_published_configs_are_read_as_transformers_does(
+    seeded, tmp_path, family
+):
+    model = edited(seeded(family), tmp_path / "m", rope_parameters=..., **AS_PUBLISHED[family])
+    reply = local_session(kernels="cpu").generate(tokens(90), model=model, **EXACT)
+    expected = expected_logprobs(model, tokens(90) + reply.tokens[:-1])[89:]
+    assert np.abs(as_array(reply) - expected).max() < TOLERANCE
+    assert not same_bits(reply, cold(tokens(90), seeded(family), **EXACT))
 
 
 def test_what_a_family_does_not_compute_falls_back(seeded, tmp_path):
@@ -136,6 +160,8 @@ def test_what_a_family_does_not_compute_falls_back(seeded, tmp_path):
         ("gemma3", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gemma4", {"num_kv_shared_layers": 5}, "no keys and values to share"),
         ("gemma4", {"vocab_size_per_layer_input": 200}, "no embedding for each layer"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "bidirectional"),
+        ("ministral3", {"is_causal": False}, "bidirectional"),
         ("mistral", {"sliding_window": 0}, "sliding window is 0"),
         ("gpt_oss", {"sliding_window": None}, "no sliding_window"),
         ("gpt_oss", {"num_experts_per_tok": 8}, "to 8 of 7 experts"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from continuum import InvalidRequest
-from tests.local.test_families import LINEAR, PARTIAL
+from tests.local.test_families import LINEAR, LONG_ROPE, PARTIAL
 from tests.local.test_gguf_weights import assert_same_model
 from tests.local.test_scaled_checkpoints import write_mxfp4
 from tests.support.gguf_families import write_family
@@ -25,6 +25,7 @@ CASES = [
     ("qwen3_moe", {}),
     ("gpt_oss", GPT_OSS),
     ("phi3", {"rope_parameters": PARTIAL | {"original_max_position_embeddings": 4096}}),
+    ("phi3", LONG_ROPE),
 ]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from continuum.backends.local.engine.drafts import Draft
-from continuum.backends.local.engine.sequence import Sequence
+from continuum.backends.local.engine.sequence import Rescaling, Sequence
 from continuum.backends.local.runners.protocol import Chunk
 from continuum.calls import Reason
 from continuum.context import (
@@ -76,9 +76,15 @@ class Scheduler:
             request.complete_decode_step(seq.slots, [common])
         if seq.finish_reason:
             self.end(seq, seq.finished(), is_settled=True)
+        elif seq.rescaling and len(seq.history) > seq.rescaling.after_tokens:
+            self.end(seq, seq.rescaling, is_settled=True)
 
     def end(
-        self, seq: Sequence, outcome: Finished | BaseException, *, is_settled: bool = False
+        self,
+        seq: Sequence,
+        outcome: Finished | Rescaling | BaseException,
+        *,
+        is_settled: bool = False,
     ) -> None:
         """The caller hears of it only once all that it held has been handed on or freed.
 
@@ -90,7 +96,7 @@ class Scheduler:
         try:
             if request := seq.request:
                 with request:
-                    if seq.context.layers and isinstance(outcome, Finished):
+                    if seq.context.layers and not isinstance(outcome, BaseException):
                         seq.context.layers.save(request.lease_prefix(0))
                     if is_settled:
                         request.begin_batch_compaction([-1], 0)

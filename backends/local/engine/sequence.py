@@ -6,7 +6,7 @@ import copy
 import queue
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from continuum.backends.local.chat.grammar import Constraint
 from continuum.backends.local.chat.images import PromptImages
@@ -21,6 +21,13 @@ from continuum.calls import Delta, Reply, Tier, usage_of
 from continuum.context import ContextCacheRequest, DecodeContext
 from continuum.context.pages import Entry
 from continuum.protocols import Context, Events, Finished, Probe
+
+
+class Rescaling(NamedTuple):
+    """Past so many tokens LongRoPE turns all of them anew, so a reply goes on in other state."""
+
+    after_tokens: int
+    resubmit: Callable[[], None]
 
 
 @dataclass(eq=False)
@@ -44,6 +51,7 @@ class Sequence:
     drafter: Drafter | None = None
     remember: Callable[[list[int]], None] | None = None
     """Takes the finished reply, for later drafts."""
+    rescaling: Rescaling | None = None
 
     request: ContextCacheRequest | None = None
     is_prefilling: bool = True
@@ -62,7 +70,7 @@ class Sequence:
     wanted: Entry | None = None
     is_abandoned: bool = False
     finish_reason: str | None = None
-    events: queue.SimpleQueue[Delta | Finished | BaseException] = field(
+    events: queue.SimpleQueue[Delta | Rescaling | Finished | BaseException] = field(
         default_factory=queue.SimpleQueue
     )
 
@@ -101,6 +109,8 @@ class Sequence:
 
     def plan_draft(self, num_sequences: int) -> Draft:
         limit = len(self.prompt) + self.max_tokens - len(self.history) - 1
+        if self.rescaling:
+            limit = min(limit, self.rescaling.after_tokens - len(self.history))
         return self.drafter.plan(limit, num_sequences) if self.drafter else Draft()
 
     def verify(self, drafts: list[int], logits: Logits) -> int:
@@ -191,7 +201,11 @@ class Sequence:
         """Runs on the caller's thread."""
         try:
             while not isinstance(event := self.events.get(), Finished | BaseException):
-                yield event
+                if isinstance(event, Rescaling):
+                    self.rescaling = None  # no engine has the sequence now
+                    event.resubmit()
+                else:
+                    yield event
         finally:
             self.is_abandoned = True
         if isinstance(event, BaseException):

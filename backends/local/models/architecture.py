@@ -138,6 +138,8 @@ def _layer_types(family: Family, config: Any) -> list[str]:
     """Refuses what the family does not compute."""
     if objection := family.objection(config):
         raise NotOnKernels(objection)
+    if not getattr(config, "is_causal", True):
+        raise NotOnKernels("its attention is bidirectional")
     slides = "sliding_attention" in family.layer_types and config.sliding_window is not None
     if slides and config.sliding_window < 1:
         raise InvalidRequest(f"its sliding window is {config.sliding_window} tokens")

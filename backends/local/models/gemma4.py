@@ -185,8 +185,6 @@ def _read_experts(config: Any) -> ExpertsShape | None:
 
 
 def _objection(config: Any) -> str | None:
-    if config.use_bidirectional_attention == "all":
-        return "its attention is bidirectional"
     if set(config.layer_types[: _num_writing_layers(config)]) != set(config.layer_types):
         return "some of its layers have no keys and values to share"
     if _layer_input_size(config) and config.vocab_size_per_layer_input < config.vocab_size:

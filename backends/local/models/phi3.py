@@ -22,6 +22,6 @@ FAMILY = Family(
     build,
     layer_types=SLIDING_OR_FULL,
     has_partial_rope=True,
-    rope_scalings=("default",),
+    rope_scalings=("default", "longrope"),
     splits=("pp",),
 )

@@ -241,6 +241,8 @@ def attend(
     columns = max(16, power_of_two(size))
     value_columns = min(columns, _MAX_VALUE_COLUMNS)
     scale = math.log2(math.e) * shape.scale or math.log2(math.e) / math.sqrt(size)
+    # The queries, and the keys of each stage, must fit in shared memory.
+    keys, stages = (64, 5) if columns <= 128 else (32, 5) if columns <= 256 else (16, 2)
     windows, parts, totals = 1, out, None
     if split:
         windows = layout.windows
@@ -249,8 +251,8 @@ def attend(
     attend_kernel[layout.tiles.shape[0], kv_heads * columns // value_columns, windows](
         queries, cache, layout.tiles, layout.table, parts, totals, sinks, windows, cache.stride(0),
         scale, heads, heads // kv_heads, size, tile_lanes(shape),
-        64 if columns <= 128 else 32, columns, value_columns, shape.window,
-        num_warps=4, num_stages=5, enable_fp_fusion=False,
+        keys, columns, value_columns, shape.window,
+        num_warps=4, num_stages=stages, enable_fp_fusion=False,
     )  # fmt: skip
     if split:
         lanes = blocks(512, columns)
