@@ -89,6 +89,13 @@ def serve(
     prefetch: Annotated[
         bool, typer.Option(help="Prefill a thinking model's next turn while idle.")
     ] = True,
+    embedding_model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[ALIAS=]NAME",
+            help="A sentence-transformers model or folder, for /v1/embeddings. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
     """Serve models, or a caching proxy, behind the providers' APIs."""
     require(
@@ -102,6 +109,7 @@ def serve(
     defaults: dict[str, Any] = {"cache": cache} if cache else {}
     settings = server.Settings(
         models=dict(map(_named, [*(models or ()), *(model or ())])),
+        embedding_models=dict(map(_named, embedding_model or ())),
         **_upstreams(upstream or []),
         aws_secrets=aws_secrets(os.environ),
         cors_origins=[origin.rstrip("/").lower() for origin in cors_origin or ()],

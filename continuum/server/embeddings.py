@@ -106,7 +106,9 @@ class Embedder:
         vectors = self._embedder.embed(texts).astype("<f4")
         seconds = (time.perf_counter() - began) / len(texts)
         with self._model.using() as model:
-            counts = [len(model.tokenizer.encode(text)) for text in texts]
+            # transformers' tokenizers would warn of a text that is longer than the window.
+            quiet = {"verbose": False} if callable(model.tokenizer) else {}
+            counts = [len(model.tokenizer.encode(text, **quiet)) for text in texts]
         stored = ({"embedding": base64.b64encode(each.tobytes()).decode()} for each in vectors)
         return [  # a reply with `tokens` is a local one, which has no listed price
             Finished(Reply(usage=usage_of(count, 0), tokens=[], raw=raw), seconds=seconds)

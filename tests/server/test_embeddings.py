@@ -10,7 +10,7 @@ import pytest
 from continuum import BackendError
 from continuum.server import Settings, create_app
 from tests.support.models import write_model
-from tests.support.serving import serving
+from tests.support.serving import serve_command, serving
 
 TEXTS = ["Rain in Oslo", "Sun", "Rain in Oslo"]
 
@@ -82,3 +82,16 @@ def test_bad_input_is_refused_and_other_names_go_upstream(session, provider, fol
 def test_a_folder_with_no_model_fails_at_the_start(session, tmp_path):
     with pytest.raises(BackendError, match="cannot load"):
         create_app(session, Settings(embedding_models={"e": str(tmp_path)}))
+
+
+@pytest.mark.soak
+def test_the_command_serves_an_embedding_model_and_its_store_outlives_it(folders, tmp_path):
+    arguments = ("--embedding-model", f"small={folders['mean']}", "--store", tmp_path / "a.db")
+    answers = []
+    for _ in range(2):
+        with serve_command(*arguments, log=tmp_path / "log") as url:
+            answers.append(
+                httpx2.post(f"{url}/embeddings", json={"model": "small", "input": TEXTS})
+            )
+    assert [answer.headers["x-continuum-tier"] for answer in answers] == ["backend", "memo"]
+    assert answers[0].json() == answers[1].json()
