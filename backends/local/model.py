@@ -148,6 +148,7 @@ class LocalModel(ForkSafe):
     ) -> None:
         if costs := self.executor.draft_costs:  # a draft head has state to keep too
             seq.drafter = Drafter(seq.prompt, [], costs)
+        del seq.history[end + 1 :]  # a block policy saves state by where a prompt ends
         cache = self.cache(seq.context, spec)
         prefill = Prefill(seq, end, on_computed, done, cache.generation(seq.context.namespace))
         self._post(prefill, seq.context, spec)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -93,6 +94,16 @@ class ParallelBackend(LocalBackend):
     def submit(self, request: Request, context: Context) -> Events:
         context.cache.add_mirror(self)
         return super().submit(request, context)
+
+    def prefetch(
+        self,
+        request: Request,
+        context: Context,
+        on_computed: Callable[[int], object],
+        min_tokens: int,
+    ) -> Future[int]:
+        context.cache.add_mirror(self)
+        return super().prefetch(request, context, on_computed, min_tokens)
 
     def clear(self, *, namespace: str | None = None, model: str | None = None) -> None:
         """A session's `forget` calls it, so that the ranks and the prefilling group do too."""

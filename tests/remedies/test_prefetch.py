@@ -84,6 +84,14 @@ def test_a_history_is_read_while_its_tool_runs(thinker):
     assert same_bits(stream.reply, cold(history, thinker, **EXACT))
 
 
+def test_a_block_policy_keeps_the_last_block_that_was_prefetched(models):
+    session, model = local_session(gdn_policy="admission64"), models["qwen3_5"]
+    computed = session.prefetch(episode()[:-1], model=model).result(60)
+    reply = session.chat(episode(), model=model, **EXACT)
+    assert reply.step.prefetched_tokens > computed - 32
+    assert same_bits(reply, cold(episode(), model, **EXACT))
+
+
 @pytest.fixture
 def passes(monkeypatch):
     """The tokens of each forward pass. The second waits until `resume` is set."""
