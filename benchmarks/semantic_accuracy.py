@@ -1,8 +1,8 @@
 """Recall and wrong answers of the semantic tier, through `Session`, beside a plain threshold.
 
-python -m benchmarks.semantic_accuracy FOLDER [--shuffles N]
+python -m benchmarks.semantic_accuracy FILE_OR_FOLDER [--shuffles N] [--skip N]
 
-Each .jsonl file in the folder holds pairs (`a`, `b`, `same`) or a stream (`text`, `label`).
+Each .jsonl file holds pairs (`a`, `b`, `same`) or a stream (`text`, `label`).
 """
 
 import argparse
@@ -10,6 +10,8 @@ import json
 import random
 import statistics
 from pathlib import Path
+
+from scipy.stats import binomtest
 
 from continuum import BackendRegistry, Session
 from continuum.backends import FunctionBackend
@@ -26,6 +28,21 @@ def measure_pairs(pairs):
     results = try_pairs(pairs, index, SentenceTransformerEmbeddings())
     ours, plain = rates(results, index.threshold), rates(results, PLAIN_THRESHOLD)
     return ours["recall"], ours["false_hits"], plain["plain_recall"], plain["plain_false_hits"]
+
+
+def with_interval(share, count):
+    """With the exact (Clopper-Pearson) interval of 95%."""
+    if share is None:
+        return "-"
+    low, high = binomtest(round(share * count), count).proportion_ci()
+    return f"{share:.1%} of {count} ({low:.1%} to {high:.1%})"
+
+
+def report_pairs(name, pairs):
+    num_same = sum(pair.same for pair in pairs)
+    shares = map(with_interval, measure_pairs(pairs), 2 * [num_same, len(pairs) - num_same])
+    line = "{}: recall {}, false hits {}\n  plain threshold: recall {}, false hits {}"
+    print(line.format(name, *shares))
 
 
 def embedded(rows):
@@ -65,20 +82,19 @@ def report_stream(name, rows, num_shuffles):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--skip", type=int, default=0, help="leave out the first N pairs")
     parser.add_argument("--shuffles", type=int, default=0, help="more orders of each stream")
     arguments = parser.parse_args()
-    if not (paths := sorted(arguments.folder.glob("*.jsonl"))):
-        parser.error(f"there is no .jsonl file in {arguments.folder}")
+    given = arguments.path
+    if not (paths := [given] if given.is_file() else sorted(given.glob("*.jsonl"))):
+        parser.error(f"there is no .jsonl file at {given}")
     for path in paths:
         rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
         if "text" in rows[0]:
             report_stream(path.stem, rows, arguments.shuffles)
         else:
-            figures = measure_pairs(read_pairs(str(path)))
-            shares = ("-" if share is None else f"{share:.1%}" for share in figures)
-            line = "{}: recall {}, false hits {}; plain threshold: recall {}, false hits {}"
-            print(line.format(path.stem, *shares))
+            report_pairs(path.stem, read_pairs(str(path))[arguments.skip :])
 
 
 if __name__ == "__main__":

@@ -35,7 +35,12 @@ if TYPE_CHECKING:
     from continuum.tiers.layers import LayerKVCacheIndex
     from continuum.tiers.memo import MemoTable
     from continuum.tiers.memory_graph import Memory, MemoryGraphStore
-    from continuum.tiers.semantic import EmbeddingProvider, EntailmentVerifier, SemanticCacheIndex
+    from continuum.tiers.semantic import (
+        EmbeddingProvider,
+        EntailmentVerifier,
+        ParaphraseVerifier,
+        SemanticCacheIndex,
+    )
     from continuum.unordered import Unordered
     from continuum.wrap.blocks import StepBlock
 
@@ -69,6 +74,7 @@ __all__ = [
     "Node",
     "NodeError",
     "NodeEvent",
+    "ParaphraseVerifier",
     "Price",
     "Reason",
     "Rejected",
@@ -115,7 +121,7 @@ _EXPORTS = {
     "tiers.layers": "LayerKVCacheIndex",
     "tiers.memo": "MemoTable",
     "tiers.memory_graph": "Memory MemoryGraphStore",
-    "tiers.semantic": "EmbeddingProvider EntailmentVerifier SemanticCacheIndex",
+    "tiers.semantic": "EmbeddingProvider EntailmentVerifier ParaphraseVerifier SemanticCacheIndex",
     "unordered": "Unordered",
     "wrap.blocks": "StepBlock",
 }

@@ -52,6 +52,12 @@ def test_entailment_must_hold_both_ways():
     assert "entailment" in verifier(narrow, broad) and "entailment" in verifier(broad, narrow)
 
 
+def test_a_plain_entailment_model_is_not_trusted_with_terms_that_changed_places():
+    verifier = EntailmentVerifier(min_entailment=0)
+    assert verifier("How do I lock my card?", "How can I lock my card?") is True
+    assert "places" in verifier("Is tea better than milk?", "Is milk better than tea?")
+
+
 def test_a_verifier_that_cannot_load_is_a_miss(session, tmp_path):
     (tmp_path / "empty").mkdir()
     session.semantic_cache().configure(verifier=EntailmentVerifier(tmp_path / "empty"))
@@ -62,7 +68,7 @@ def test_a_verifier_that_cannot_load_is_a_miss(session, tmp_path):
 
 @pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.soak)])
 def test_the_caps_hold_on_our_own_pairs(stride):
-    """They are model-written and model-labelled."""
+    """They are model-written and model-labelled, and the weights were fitted on them."""
     pairs = read_pairs(str(Path(__file__).with_name("pairs.jsonl")))[::stride]
     recall, false_hits, _, plain = measure_pairs(pairs)
     assert recall >= 0.7 and false_hits <= 0.02 < plain
@@ -70,12 +76,12 @@ def test_the_caps_hold_on_our_own_pairs(stride):
 
 @pytest.mark.parametrize(
     ("name", "count", "min_recall", "cap"),
-    [("traps", 168, 0.7, 0.02), ("paws", 150, 0.5, 0.03), ("svamp", 50, 0, 0.01)],
+    [("traps", 168, 0.7, 0.02), ("paws", 300, 0.5, 0.03), ("svamp", 50, 0, 0.01)],
 )
 @pytest.mark.soak
 def test_the_caps_hold_on_the_optional_data(data, name, count, min_recall, cap):
-    """The first `count` pairs, for time; the benchmark takes them all."""
-    pairs = read_pairs(str(data / "semantic" / f"{name}.jsonl"))[:count]
+    """The last `count` pairs, on which nothing was fitted."""
+    pairs = read_pairs(str(data / "semantic" / f"{name}.jsonl"))[-count:]
     recall, false_hits, _, plain = measure_pairs(pairs)
     assert (recall or 0) >= min_recall and false_hits <= cap < plain
 

@@ -6,12 +6,14 @@ from continuum.tiers.semantic.embeddings import (
     SentenceTransformerEmbeddings,
 )
 from continuum.tiers.semantic.index import SemanticCacheIndex, ShadowReport
+from continuum.tiers.semantic.paraphrase import ParaphraseVerifier
 from continuum.tiers.semantic.verifier import EntailmentVerifier, Verifier
 
 __all__ = [
     "CallableEmbeddings",
     "EmbeddingProvider",
     "EntailmentVerifier",
+    "ParaphraseVerifier",
     "SemanticCacheIndex",
     "SentenceTransformerEmbeddings",
     "ShadowReport",

@@ -19,7 +19,8 @@ from continuum.sizes import check_count, parse_size
 from continuum.stored import StoredReply
 from continuum.tiers.question import Outcome, Question, answer_of
 from continuum.tiers.semantic.embeddings import EmbeddingProvider, unit_vectors
-from continuum.tiers.semantic.verifier import EntailmentVerifier, Verifier
+from continuum.tiers.semantic.paraphrase import ParaphraseVerifier
+from continuum.tiers.semantic.verifier import Verifier
 
 if TYPE_CHECKING:
     from continuum.store.store import Store
@@ -89,7 +90,7 @@ class SemanticCacheIndex(ForkSafe):
 
         super().__init__()
         self.max_entries, self.store = check_count(max_entries, "max_entries"), store
-        verifier = EntailmentVerifier() if verifier is None else verifier
+        verifier = ParaphraseVerifier() if verifier is None else verifier
         self.configure(
             mode=mode, threshold=threshold, max_error=max_error, ttl=ttl, verifier=verifier
         )

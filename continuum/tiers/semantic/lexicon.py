@@ -21,8 +21,6 @@ PREPOSITIONS = _words(
     outside over per since than through to toward under until up down upon via with within"""
 )
 NEGATIONS = _words("not no never none nor neither nobody nothing nowhere without non except")
-ADVERBS = _words("also later twice then now still again already often always soon however once")
-PLACES = _words("river lake mount cape county district province hotel")
 FUNCTION_WORDS = (
     ARTICLES
     | COORDINATORS
@@ -74,38 +72,3 @@ MEASURES = _spellings(
     wednesday, thursday, friday, saturday, sunday, today, tonight, tomorrow, yesterday"""
 ) | {month: month for month in MONTHS - {"may"}}
 """Units, amounts and days: one question may not have any that the other lacks."""
-
-CONTRASTS = [
-    [_words(side) for side in group.split("|")]
-    for group in (
-        "why | when | where | who whom | whose",
-        "why | how",
-        "why | what which",
-        "who | what which",
-        "am is are do does | was were did | will",
-        "can could may | should | must",
-        "my our | your | his | her | their",
-        "he him | she her | i me we us | they them",
-        "and | or",
-        "all every each | some | most",
-        "before until by | after since | during",
-        "above over | below under",
-        "to | from",
-        "for | from",
-        "for with | against",
-        "on | off",
-        "in inside within | out outside",
-        "up | down",
-        "more most | less least fewer fewest",
-        "this current | next | last previous",
-        "left | right",
-        "north northern | south southern | east eastern | west western",
-    )
-]
-"""One question may not have a word of one side where the other has one of another."""
-
-PREFIXES = _words(
-    """a ab anti ante bi co counter de dis down en ex extra hyper hypo il im in inter intra ir
-    macro mal max micro min mis mono multi non off on out over poly post pre pro re semi sub super
-    tri un under uni up"""
-)

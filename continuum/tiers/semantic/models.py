@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from continuum.concurrency import ForkSafe
@@ -15,13 +15,16 @@ from continuum.extras import require
 RETRY_SECONDS = 60.0
 """A model that would not load is not tried again sooner, since a try may wait for the network."""
 
+Loader = Callable[[Callable[..., Any]], Any]
+"""Given the model's constructor, with its name and device filled in, returns the model."""
+
 
 class SharedModel(ForkSafe):
-    def __init__(self, kind: str, name: str, device: str | None) -> None:
+    def __init__(self, kind: str, name: str, device: str | None, loader: Loader) -> None:
         """`kind` is the name of a class in sentence-transformers."""
         require(f"the model {name!r}", "semantic", "sentence_transformers")
         super().__init__(lock_rank=2)
-        self._kind, self._name, self._device = kind, name, device
+        self._kind, self._name, self._device, self._loader = kind, name, device, loader
         self._model: Any = None
         self._failure, self._retry_at = "", 0.0
 
@@ -43,11 +46,11 @@ class SharedModel(ForkSafe):
         with _loading.lock, _quiet():
             import sentence_transformers
 
-            load = getattr(sentence_transformers, self._kind)
+            load = partial(getattr(sentence_transformers, self._kind), self._name)
             try:
-                return load(self._name, device=self._device, local_files_only=True)
+                return self._loader(partial(load, device=self._device, local_files_only=True))
             except Exception:  # a partial download fails in many ways
-                return load(self._name, device=self._device)
+                return self._loader(partial(load, device=self._device))
 
 
 # Transformers patches torch globally while it builds a model, and `_quiet` is global too.
@@ -56,9 +59,11 @@ _cached_model = cache(SharedModel)
 _finding = ForkSafe(lock_rank=3)
 
 
-def shared_model(kind: str, name: str, device: str | None) -> SharedModel:
+def shared_model(
+    kind: str, name: str, device: str | None, loader: Loader = lambda load: load()
+) -> SharedModel:
     with _finding.lock:
-        return _cached_model(kind, name, device)
+        return _cached_model(kind, name, device, loader)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Differences of wording that always change a question, found without a model."""
+"""Differences in what must be exact, which no score may outweigh."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import permutations, product
+from itertools import pairwise
 
 from continuum.tiers.semantic import lexicon
-from continuum.tiers.semantic.order import order_veto
 from continuum.tiers.semantic.words import Kind, Word, words_of
 
 _COUNTED = (Kind.NUMBER, Kind.OPERATOR, Kind.NEGATION, Kind.IDENTIFIER)
+_PROSE = {Kind.FUNCTION, Kind.CONTENT, Kind.NEGATION}
 _LITERAL = re.compile(
     r"""```(.+?)``` | (?<!`)`([^`]+)`(?!`) | "([^"]+)" | \u201c([^\u201d]+)\u201d
     | (?<![\w'])'(?!s\b)(\w[^\n]*?)'(?![\w']) | (?<=\w):\s+(.+) | ^([ \t]+\S[^\n]*)""",
@@ -32,8 +32,7 @@ def veto(stored: str, asked: str, is_known: Callable[[str], bool]) -> str | None
         or _count_veto(a, b)
         or _term_veto(only_a, only_b, is_known)
         or _term_veto(only_b, only_a, is_known)
-        or _contrast_veto(only_a, only_b)
-        or order_veto(a, b)
+        or _formula_veto(a, b)
     )
 
 
@@ -126,23 +125,13 @@ def _is_typo(typed: str, meant: str) -> bool:
     return typed in slips
 
 
-def _contrast_veto(only_a: Sequence[Word], only_b: Sequence[Word]) -> str | None:
-    texts_a, texts_b = ({_spelling(word) for word in own} for own in (only_a, only_b))
-    for group in lexicon.CONTRASTS:
-        for one, other in permutations(group, 2):
-            if one & texts_a and other & texts_b and not (one & texts_b or other & texts_a):
-                return f"one has {min(one & texts_a)!r}, the other {min(other & texts_b)!r}"
-    for x, y in product(only_a, only_b):
-        if _roots(x.key) & _roots(y.key) and x.key != y.key:
-            return f"one has {x.text!r}, the other {y.text!r}"
+def _formula_veto(a: Sequence[Word], b: Sequence[Word]) -> str | None:
+    if moved := _joints(a) ^ _joints(b):
+        return f"their formulas differ at {' '.join(min(moved))!r}"
     return None
 
 
-def _spelling(word: Word) -> str:
-    return word.key if word.kind is Kind.FUNCTION else word.text.lower()
-
-
-def _roots(key: str) -> set[str]:
-    """A word with and without its prefix: "lock" and "unlock" share one, as opposites often do."""
-    bare = (key.removeprefix(prefix) for prefix in lexicon.PREFIXES)
-    return {root for root in bare if len(root) >= 3}
+def _joints(words: Sequence[Word]) -> set[tuple[str, str]]:
+    """Each operator with an operand or another operator beside it."""
+    kinds = ((x, y, {x.kind, y.kind}) for x, y in pairwise(words))
+    return {(x.key, y.key) for x, y, both in kinds if Kind.OPERATOR in both and not both & _PROSE}

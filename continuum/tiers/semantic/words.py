@@ -26,8 +26,6 @@ class Word(NamedTuple):
     """Equal for two words that are the same."""
     kind: Kind
     text: str
-    is_joined: bool = False
-    """No punctuation or article parts it from the word before."""
 
 
 _REWRITES = [
@@ -105,7 +103,6 @@ def words_of(text: str) -> list[Word]:
         before = text[: match.start()].rstrip(" \t\"'`\u201c(")[-1:]
         word = _word(match[0], before in ".!?:\n")
         last = words[-1] if words else word
-        word = word._replace(is_joined=text[: match.start()].rstrip(" -").endswith(last.text))
         if word.kind is Kind.FUNCTION and word.key in lexicon.ARTICLES:
             continue
         if words and last.text.lower().endswith("ty") and _are_numbers(last, word):
