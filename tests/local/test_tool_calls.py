@@ -1,6 +1,8 @@
 """A model's calls and reasoning are read, and forced, in the format that its template shows."""
 
 import json
+import random
+import re
 import warnings
 from functools import cache
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from continuum import ContinuumWarning
+from continuum.backends.local.chat.parsing import OutputParser
 from continuum.backends.local.engine.sampler import Sampler
 from tests.local.test_grammar import Home, Tree, Word, record
 from tests.support.models import CHATML
@@ -67,6 +70,22 @@ def test_a_call_that_is_cut_short_is_never_another_call(shape):
         assert model.read(output[:end], at_every_split=False)[2] in ([], [SIMPLE])
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_any_jumble_of_its_markers_is_read_the_same_whole_and_letter_by_letter(shape):
+    model, (_, call, *spans) = model_of(shape, False), SHAPES[shape]
+    style, prompt, chance = model.template.reply_format({}), model.render([USER]), random.Random(0)
+    parts = re.findall(r"<[^<>]+>|\w+|.", call + "".join(spans), re.DOTALL)
+    parts += [call, call, call, call[:-5], call[5:], " ", "\n", ";", "</think>", *style.ends]
+    for _ in range(60):
+        text, results = "".join(chance.choices(parts, k=chance.randint(1, 7))), []
+        for pieces in ([text], [*text, ""]):
+            parser = OutputParser(prompt, TOOLS, style)
+            for n, piece in enumerate(pieces, 1):
+                parser.push(piece, is_last=n == len(pieces))
+            results.append((parser.reasoning, parser.text, parser.tool_calls))
+        assert results[0] == results[1], text
+
+
 def check_history(model):
     made = message_of([SIMPLE, ("get_weather", {"city": "Lima"})], "Let me look.", "Hm.")
     for n, call in enumerate(made["tool_calls"]):
@@ -107,9 +126,10 @@ class Trip(BaseModel):
 @pytest.mark.parametrize("has_tokens", [True, False], ids=["tokens", "text"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_forced_call_is_in_the_models_own_format_and_fits_its_schema(shape, has_tokens):
-    model, (_, call, _, answer) = model_of(shape, has_tokens), SHAPES[shape]
+    model, (_, call, thinking, answer) = model_of(shape, has_tokens), SHAPES[shape]
     forced = {"tool_choice": "required"}
     assert model.allows(after_thought(shape, call), **forced)
+    assert model.allows(thinking.format("Hm." * (thinking != "{}")) + call, **forced)
     assert not model.allows(
         after_thought(shape, call.replace("2", "two").replace("90two", "902")), **forced
     )
@@ -209,8 +229,15 @@ def test_what_models_write_and_their_templates_do_not(shape, output, expected):
     assert model_of(shape).read(output) == expected
 
 
-def test_a_channel_may_come_before_the_function_in_a_forced_call():
-    assert model_of("channels").allows(CHANNEL_FIRST, tool_choice="required")
+def test_a_forced_call_may_follow_a_thought_and_name_its_channel_first():
+    # As in gpt-oss, the user's message ends as a thought does.
+    model = Model(
+        SHAPES["channels"].source.replace(
+            "}}<|done|>{% endif %}{% endfor", "}}<|stop|>{% endif %}{% endfor"
+        )
+    )
+    assert model.render([USER]).endswith(NEXT)
+    assert model.allows(f"<|lane|>inner<|body|>hm{NEXT}{CHANNEL_FIRST}", tool_choice="required")
 
 
 def test_a_call_is_given_as_soon_as_it_ends():

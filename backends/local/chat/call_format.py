@@ -13,7 +13,15 @@ from continuum.backends.local.chat.argument_rules import arguments_rule
 from continuum.backends.local.chat.arguments import Arguments, Json
 from continuum.backends.local.chat.json_rules import json_rule
 from continuum.backends.local.chat.lark import Lark
-from continuum.backends.local.chat.markers import ID, NAME, is_start_of, loosely, match
+from continuum.backends.local.chat.markers import (
+    ID,
+    NAME,
+    SLOTS,
+    atoms,
+    is_start_of,
+    loosely,
+    match,
+)
 from continuum.backends.local.chat.values import is_json, whole_literal
 from continuum.wire.schemas import Schema
 
@@ -115,6 +123,11 @@ class DerivedCalls(CallFormat):
         return self.layout.sample
 
     @cached_property
+    def _last_atom(self) -> str:
+        ending = atoms(self.layout.arguments.last + self.closing)
+        return next((atom for atom in reversed(ending) if atom not in SLOTS), "}")
+
+    @cached_property
     def _head(self) -> re.Pattern[str]:
         head, end = self.layout.head, self.layout.header_end
         if end:
@@ -129,6 +142,8 @@ class DerivedCalls(CallFormat):
     def read(
         self, text: str, functions: Mapping[str, Any], is_last: bool
     ) -> tuple[list[Call], int] | None:
+        if not is_last and self._last_atom not in text:  # a long call is not read for each token
+            return None
         calls, end, at = [], 0, match(self.opening, text, 0)
         separator = self.separator
         stands_alone = self.trigger and (separator or "").split() == self.opening.split()

@@ -45,6 +45,18 @@ def _sectioned(calls: Sequence[Call]) -> str:
     return f"<|tool_calls_section_begin|>{''.join(each)}<|tool_calls_section_end|>"
 
 
+def _fenced(calls: Sequence[Call]) -> str:
+    def marker(*words: str) -> str:
+        return "<\uff5c" + "\u2581".join(("tool", *words)) + "\uff5c>"
+
+    each = (
+        f"{marker('call', 'begin')}function{marker('sep')}{name}\n"
+        f"```json\n{json.dumps(arguments)}\n```{marker('call', 'end')}"
+        for name, arguments in calls
+    )
+    return marker("calls", "begin") + "\n".join(each) + marker("calls", "end")
+
+
 def _xml(calls: Sequence[Call]) -> str:
     return "\n".join(
         f"<tool_call>\n<function={name}>\n"
@@ -59,6 +71,10 @@ def _bare(calls: Sequence[Call]) -> str:
     return _json(call, "parameters")
 
 
+def _after_python_tag(calls: Sequence[Call]) -> str:
+    return "<|python_tag|>" + _bare(calls)
+
+
 def _derived(write: Write) -> CallFormat:
     return derive_calls(write, Markers())
 
@@ -70,5 +86,5 @@ TAGGED, BARE = next(iter(WRITERS)), _derived(_bare)
 FORMATS: list[CallFormat] = [*WRITERS, BARE]
 """A model's is the first whose opening it mentions. One that is added here overrides a template."""
 
-OTHERS = (*WRITERS, _derived(_xml), _derived(lambda calls: "<|python_tag|>" + _bare(calls)), BARE)
-"""What any model may slip into. They are read where its own format does not fit."""
+OTHERS = (*WRITERS, *map(_derived, (_xml, _fenced, _after_python_tag)), BARE)
+"""With Qwen3.5's, DeepSeek-R1's and Llama's. They are read where a model's own does not fit."""

@@ -47,15 +47,19 @@ def _shared(rows: Iterable[list[str]]) -> list[str]:
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
+def atoms(text: str) -> list[str]:
+    """Its markers, words and signs."""
+    return re.findall(rf"{_LOOKS_LIKE_MARKER}|\w+|\S", text)
+
+
 @lru_cache(maxsize=1024)
 def loosely(text: str) -> str:
     """A pattern in which white space is free. Each name and key is a group."""
-    atoms = re.findall(rf"{_LOOKS_LIKE_MARKER}|\w+|\S", text)
     return "".join(
         rf"\s*({_SLOT_PATTERNS[atom]})"
         if atom in (NAME, KEY)
         else rf"\s*{_SLOT_PATTERNS.get(atom) or re.escape(atom)}"
-        for atom in atoms
+        for atom in atoms(text)
     )
 
 

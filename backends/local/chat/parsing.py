@@ -27,6 +27,8 @@ def begun_by(prompt: str, style: ReplyFormat) -> Begun:
         return "thought"
     if (opening := style.text.opening.strip()) and end.endswith(opening):
         return "text"
+    if style.thought and style.starts_as_after_thought:
+        return "answer" if end.endswith("".join(style.thought)) else "nothing"
     return "answer" if any(end.endswith(each.closing) for each in style.thoughts) else "nothing"
 
 
@@ -118,9 +120,6 @@ class OutputParser(ReplyParts):
 
     def _take(self, piece: str, is_last: bool) -> None:
         self._held += piece
-        # A call ends with a sign, so a long one is not read again for each word.
-        if self._state == "call" and not is_last and not re.search(r"[^\w\s]", piece):
-            return
         while getattr(self, f"_read_{self._state}")(is_last):
             pass
 
@@ -237,8 +236,8 @@ class OutputParser(ReplyParts):
             self._held = ""
             return False
         sure, marker = self._take_until(markers, is_last)
-        if sure.strip() or not (self.tool_calls or self._is_after_marker):
-            self._add_text(sure.rstrip() if self._style.text.closing[:1].isspace() else sure)
+        trims = self.tool_calls or self._is_after_marker or self._style.text.closing[:1].isspace()
+        self._add_text(sure.rstrip() if trims else sure)
         self._is_after_marker |= marker in self._dropped
         if marker in self._style.ends:
             self._state = "end"

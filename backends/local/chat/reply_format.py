@@ -60,6 +60,8 @@ class ReplyFormat:
     """Even if there is none: its opening always comes first."""
     may_skip_thought: bool = False
     """By its closing alone."""
+    starts_as_after_thought: bool = False
+    """Where a thought is a message, its closing is also how every prompt ends."""
     is_understood: bool = True
     """False if the template writes calls, and it is not known how."""
 
@@ -103,6 +105,8 @@ class Derivation:
         found = ReplyFormat(calls, self._thought, Span(opening, closing), primer=self._primer)
         if self._thought and self._answer[len(self._head) :].startswith(self._thought.closing):
             found = replace(found, may_skip_thought=True)
+        if self._thought and self._head.rstrip().endswith(self._thought.closing):
+            found = replace(found, starts_as_after_thought=True)
         return replace(found, channel=self._channel(found))
 
     def _channel(self, found: ReplyFormat) -> Span | None:

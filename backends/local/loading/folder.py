@@ -6,6 +6,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from continuum.backends.local.loading.progress import Reader, with_progress
 from continuum.backends.local.loading.source import ModelSource
 from continuum.errors import InvalidRequest, describe
 
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -24,8 +26,7 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
+    *_PROCESSORS,
     "adapter_config.json",
     "model.safetensors.index.json",
 )
@@ -111,6 +112,16 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def _fetch_processor(repo: str, folder: Path) -> None:
+    """Whoever has loaded a model with a vision tower for text alone has not downloaded this."""
+    import huggingface_hub as hub
+
+    is_there = any((folder / name).exists() for name in _PROCESSORS)
+    if not is_there and "vision_config" in read_json(folder / "config.json"):
+        with suppress(Exception):  # the hub's errors have no common base; text still works
+            hub.snapshot_download(repo, revision=folder.name, allow_patterns=list(_PROCESSORS))
+
+
 def find_folder(
     name: str, offline: bool, *, needs_weights: bool = True, trusts_code: bool = False
 ) -> Path:
@@ -132,6 +143,8 @@ def find_folder(
             if trusts_code:
                 needed += [f"{each.partition('.')[0]}.py" for each in own_code(folder)]
             if all((folder / file).exists() for file in ("tokenizer_config.json", *needed)):
+                if needs_weights and not offline:
+                    _fetch_processor(repo, folder)
                 return folder
         if offline:
             raise InvalidRequest(f"{name!r} has not been downloaded")
