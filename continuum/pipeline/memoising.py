@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
@@ -23,6 +24,10 @@ Source = Callable[[Mapping[str, Any]], ToolResults | None]
 """Gives, for a call with these options, the place of its result, if there is one."""
 
 _MISSING: Any = object()
+_MAX_ALIASES = 4096
+_aliases: OrderedDict[bytes, bytes] = OrderedDict()
+"""By the fingerprint that a function left itself with, the one that it had before. It is the
+process's, as a function may be decorated again for another session."""
 
 
 class Recorder(Protocol):
@@ -76,12 +81,12 @@ class _Fingerprint(ForkSafe):
     def __init__(self, subject: object, is_portable: bool) -> None:
         super().__init__()
         self._take = partial(fingerprint, subject, portable=is_portable)
-        self._value, self._left_as, self._num_running = b"", b"", 0
+        self._value, self._num_running = b"", 0
 
     def value(self) -> bytes:
         with self.lock:
-            if not self._num_running and (now := self._take()) != self._left_as:
-                self._value = self._left_as = now
+            if not self._num_running:
+                self._value = _aliases.get(now := self._take(), now)
             return self._value
 
     @contextmanager
@@ -93,8 +98,10 @@ class _Fingerprint(ForkSafe):
         finally:
             with self.lock, suppress(Opaque):
                 self._num_running -= 1
-                if not self._num_running:
-                    self._left_as = self._take()
+                if not self._num_running and (now := self._take()) != self._value:
+                    _aliases[now] = self._value
+                    if len(_aliases) > _MAX_ALIASES:
+                        _aliases.popitem(last=False)
 
 
 class _Place(NamedTuple):

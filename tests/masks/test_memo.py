@@ -45,6 +45,16 @@ def test_a_search_that_counts_its_calls_replays_in_a_later_run(tmp_path):
     )
 
 
+def test_a_function_that_has_counted_calls_is_the_same_when_it_is_decorated_again(session):
+    calls = []
+
+    def search(query):
+        calls.append(query)
+        return len(calls)
+
+    assert [session.memo(search)(query) for query in "abab"] == [1, 2, 1, 2]
+
+
 def test_the_key_has_the_code_what_it_reads_the_types_and_the_namespace(session):
     factor = 2
     scale, square = session.memo(lambda x: x * factor), session.memo(lambda x: x * x)
