@@ -11,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from continuum import BackendError, Session
 from continuum.backends import LocalBackend
+from continuum.backends.local.chat.template import ChatTemplate
 from continuum.backends.local.engine.sampler import Sampler
 from continuum.server import kept
 from tests.support.models import byte_tokenizer
@@ -440,3 +441,28 @@ def test_a_hosted_model_is_served_behind_the_other_providers_api(session, provid
         assert (response.output_text, len(response.output)) == (RICH["text"], 4)
         with pytest.raises(anthropic.BadRequestError, match="tokenizer"):
             hosted.anthropic.messages.count_tokens(model="m", messages=user("Hi"))
+
+
+def test_a_begun_message_is_continued_and_a_plain_one_warns_of_nothing(local, dense, recwarn):
+    begun = [*user("Hi"), {"role": "assistant", "content": "Well,"}]
+    expected = cold(
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nWell,", dense, max_tokens=8
+    )
+    assert message(local, True, messages=begun, max_tokens=8).content[0].text == expected.text
+    with Session("new").using(model=dense, max_tokens=1) as session:
+        session.chat(user("Hi"), reasoning_effort="none")
+    assert not [each for each in recwarn if "reasoning_effort" in str(each.message)]
+
+
+def test_a_turns_inline_results_end_with_one_request_for_the_reply(local, say):
+    say(CALLS)
+    first = respond(local, False, input="Rain?", tools=[FUNCTION])
+    outputs = [
+        {"type": "function_call_output", "call_id": c.call_id, "output": "No."}
+        for c in first.output[2:]
+    ]
+    respond(local, False, input=outputs, previous_response_id=first.id, tools=[FUNCTION])
+    asked = local.backend.last
+    prompt = ChatTemplate(byte_tokenizer(), "m").render(asked.messages, asked.options)
+    assert prompt.count("The function returned:\nNo.") == 2 and prompt.count("Now reply") == 1
+    assert "No.\nNow reply to the user.<|im_end|>" in prompt

@@ -181,8 +181,13 @@ def inlined(messages: list[Message], kinds: Collection[str], write: Write) -> li
             message["content"] = "\n".join(filter(None, (message["content"], written)))
         is_late = role == "system" and index >= start and "late system" in kinds
         if is_moved := role in kinds or is_late:
-            tagged = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": tagged if role == "tool" else message["content"]}
+            text = message["content"]
+            if role == "tool":
+                # A small model copies any tags around it, and unless told, makes its call again.
+                text = f"The function returned:\n{text}"
+                if index + 1 == len(messages) or messages[index + 1]["role"] == "assistant":
+                    text += "\nNow reply to the user."
+            message = {"role": "user", "content": text}
         follows_user = bool(result) and result[-1]["role"] == message["role"] == "user"
         if follows_user and (was_moved or is_moved):  # such templates want the roles to alternate
             result[-1]["content"] = _paragraphs(result[-1]["content"], message["content"])

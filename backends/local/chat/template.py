@@ -30,6 +30,7 @@ SHAPING_OPTIONS = (
 TOOLS_PREAMBLE = (
     "You may call these functions:\n<tools>\n{tools}\n</tools>\nTo call one, reply with:\n{call}"
 )
+RESULTS_PREAMBLE = "\nOnce you have its result, answer the user in plain text."
 _WARNED_KINDS = {"system", "tools", "tool_calls", "tool"}
 
 
@@ -62,6 +63,10 @@ class ChatTemplate:
         if continued := _continued_field(plain, options, quiet):
             variables["continue_final_message"] = continued
         tools, ignored = options.get("tools"), conventions.probes.ignored
+        if not self.mentions(
+            "tool"
+        ):  # it may print any role, but its model has not learnt this one
+            ignored = ignored | {"tool"}
         # A template that describes schemas in its own words does not know them all.
         for inline in (ignored, ignored | {"tools"}):
             fitted, shown = self._fitted(conventions, inline, [*map(dict, plain)], tools)
@@ -151,7 +156,8 @@ class ChatTemplate:
         return variables
 
     def _warn_of_idle_effort(self, effort: str | None) -> None:
-        if effort is not None and not self._effort(effort):
+        has_no_thoughts = effort == "none" and not self._conventions({}).reply_format.thought
+        if effort is not None and not self._effort(effort) and not has_no_thoughts:
             self._warn_once(
                 "effort",
                 f"the chat template of {self._model_name} has no setting for "
@@ -165,6 +171,7 @@ class ChatTemplate:
         if "tools" in inline:
             listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             preamble = TOOLS_PREAMBLE.format(tools=listed, call=conventions.example)
+            preamble += RESULTS_PREAMBLE if "tool" in ignored else ""
             messages, tools = history.one_system(messages, preamble), None
         elif "second system" in ignored and history.num_system(messages) > 1:
             messages = history.one_system(messages)
