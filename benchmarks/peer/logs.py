@@ -22,6 +22,7 @@ from continuum.pipeline.call import make_call
 from continuum.reporting.logs import read_requests
 
 REPLY_TOKENS = 16
+_best: dict[Path, str] = {}
 
 
 class Outcome(NamedTuple):
@@ -85,14 +86,14 @@ def _attempt(figure: Figure, log: Path, peer: LlamaCpp, in_flight: int, name: st
 
 
 def measure(log: Path, peer: LlamaCpp, rounds: int, also_four: bool) -> Iterator[Figure]:
-    """The peer's first runs find its better `-fa` for this log. All others take that."""
+    """The peer's first runs of a log find its better `-fa`. All later ones take that."""
     single = Figure(f"{peer.label}, {log.stem} log", "s", {})
     print(single.title)
     attempt = partial(_attempt, single, log, peer, 1)
     tries = {f"{PEER}, {flags(setting, 1)}": setting for setting in ("on", "off")}
-    for name in (OURS, *tries):
+    for name in (OURS, *([_best[log]] if log in _best else tries)):
         attempt(name)
-    best = single.best(PEER)
+    best = _best[log] = single.best(PEER)
     for name in [OURS, best] * (rounds - 1):
         attempt(name)
     yield single

@@ -51,7 +51,8 @@ class GraphHost:
         """By path, a waiting call's model and unordered parts."""
 
     def _make_call(self, messages: list[Any], options: Mapping[str, Any]) -> Call:
-        return make_call("messages", messages, {**self._defaults, **options}, self._namespace)
+        options = {**self._defaults, **options}
+        return make_call("messages", messages, options, self._namespace, self._runtime.ignored)
 
     def call(self, work: LlmWork) -> Reply:
         call = self._make_call(work.messages, work.options)

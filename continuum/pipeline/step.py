@@ -14,16 +14,16 @@ import orjson
 
 from continuum.calls import Reason, Reply, Request, ReuseStepRecord, Tier, TierLookup
 from continuum.concurrency import Cancellation
-from continuum.errors import BackendError, InvalidRequest, Rejected, describe, warn
+from continuum.errors import BackendError, InvalidRequest, Rejected, describe
 from continuum.keys import exact
 from continuum.metrics.money import find_price, set_costs
-from continuum.metrics.observer import FailureEvent, NodeEvent
 from continuum.pipeline.arranging import arrange, stored_arrangement
 from continuum.pipeline.call import Call
 from continuum.pipeline.masking import Masking, without_thinking
 from continuum.pipeline.next_turn import after_reply
 from continuum.pipeline.orders import Arrangement
 from continuum.pipeline.reasons import STATELESS, cache_miss, state_lookups
+from continuum.pipeline.records import count_work, report, warn_if_only_thought
 from continuum.pipeline.runtime import Runtime
 from continuum.pipeline.similar import Similar
 from continuum.policy import CacheMode, ReusePolicy, ReusePolicyKind
@@ -299,7 +299,7 @@ class Step:
             self._arrangement.is_running = False
         has_ended, self._has_ended = self._has_ended, True
         if runtime.observer and not has_ended and isinstance(error, Exception):
-            self._report(time.perf_counter() - self._began, None, error)
+            report(runtime, self._call, self._began, error)
 
     def _give_back_draw(self) -> None:
         """A call that failed has drawn nothing: its retry takes the same number."""
@@ -314,31 +314,10 @@ class Step:
         if self._call.path is None:
             self._runtime.metrics.count_run()
         if self._runtime.observer:
-            self._report(reply.step.seconds, reply.step, None)
-        if (
-            reply.finish_reason == "length"
-            and _has_only_thought(reply)
-            and not self._call.prefetches
-        ):
-            warn(
-                f"{self._call.model} spent all its tokens thinking, so its reply has no text; "
-                "raise max_tokens"
-            )
+            report(self._runtime, self._call, self._began, reply.step)
+        if reply.finish_reason == "length" and not self._call.prefetches:
+            warn_if_only_thought(self._call.model, reply)
         return reply
-
-    def _report(
-        self, seconds: float, step: ReuseStepRecord | None, error: Exception | None
-    ) -> None:
-        """A single call is a run of one node. A graph reports its nodes itself."""
-        runtime, call = self._runtime, self._call
-        started_at = time.time() - (time.perf_counter() - self._began)
-        if error and not isinstance(error, Rejected):
-            is_chat = call.body.startswith(b'{"messages"')
-            failure = FailureEvent(call.name, call.model, is_chat, started_at, seconds, error)
-            runtime.tell_observer("on_failure", failure)
-        if call.path is None:
-            event = NodeEvent(call.name, "llm", started_at, seconds, step, error)
-            runtime.tell_observer("on_node", event)
 
     def _newest_replies(self) -> list[StoredReply]:
         memo, namespace = self._memo, self._call.namespace
@@ -394,11 +373,7 @@ class Step:
             call_site=call.site,
         )
         if ran:
-            step.prefetched_tokens = ran.prefetched_tokens + self._prefetched(step, skipped)
-            step.prefix_hit_len, step.tokens_saved = skipped, skipped - step.prefetched_tokens
-            step.tokens_sent = step.total_tokens - skipped * ran.sends_suffix_only
-            step.compute_steps, step.seconds_saved = ran.compute_steps, ran.seconds_saved
-            step.drafted_tokens, step.accepted_tokens = ran.drafted_tokens, ran.accepted_tokens
+            count_work(self._runtime, call, self._identity, step, ran)
         if self._arrangement:
             step.order = copy.deepcopy(self._arrangement.orders) or None
         if self.masking:
@@ -407,15 +382,6 @@ class Step:
             step.semantic_similarity = outcome.similarity
             step.semantic_source = outcome.source.step_id if outcome.source else ""
         return step
-
-    def _prefetched(self, step: ReuseStepRecord, skipped: int) -> int:
-        """At a provider. A prefetch itself saves nothing, whatever it finds there."""
-        runtime, call, owner = self._runtime, self._call, (self._identity, self._call.namespace)
-        if not call.prefetches:
-            return runtime.prefetched.use(owner, call.body, skipped)
-        runtime.prefetched.add(owner, call.prefetches, range(skipped, step.total_tokens))
-        runtime.metrics.count_prefetch(step.total_tokens - skipped, has_step=True)
-        return skipped
 
     def _file(self, reply: Reply) -> None:
         runtime, call, identity = self._runtime, self._call, self._identity
@@ -435,9 +401,3 @@ class Step:
             records.append(reply.step)
         if runtime.observer and runtime.hears("on_reply"):
             runtime.tell_observer("on_reply", call.request(self._draw), reply)
-
-
-def _has_only_thought(reply: Reply) -> bool:
-    details = reply.usage.get("completion_tokens_details") or {}
-    has_thought = reply.reasoning or details.get("reasoning_tokens")
-    return bool(has_thought and not reply.text.strip() and not reply.tool_calls)
