@@ -80,6 +80,13 @@ def mix(
     shares: NDArray[np.float32],
 ) -> NDArray[np.float32]:
     """The sum of each row's chosen experts, by their shares."""
+    if len(x) == 1:  # the same sum, without the cost of sorting
+        total = np.zeros(x.shape, np.float32)
+        launched = [experts[expert](x, None) for expert in chosen[0].tolist()]
+        for output, share in zip(launched, shares[0], strict=True):
+            total += kernels.to_numpy(output) * share
+        return total
+
     # Sorted by expert, so that each one's weights are read once in a step.
     order = np.argsort(chosen, axis=None, kind="stable")
     inputs = x[(order // chosen.shape[1]).tolist()]
