@@ -50,7 +50,7 @@ def main():
     embedder = SentenceTransformerEmbeddings()
     for length in LENGTHS:
         filler = FILLER.split()[:length]
-        verifiers = ParaphraseVerifier(), EntailmentVerifier()
+        verifiers = ParaphraseVerifier(0), EntailmentVerifier(min_entailment=0)  # the same work
         timers = [hit_timer(verifier, embedder, filler) for verifier in verifiers]
         turns = [[cpu_ms() for cpu_ms in timers] for _ in range(repeats)]
         fitted, plain = map(statistics.median, zip(*turns, strict=True))
