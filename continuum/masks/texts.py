@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any
 
@@ -21,11 +22,11 @@ def _sort_of(field: str) -> str:
     return "id" if _ID.search(words) else "label" if _LABEL.search(words) else "text"
 
 
-class Rewriter:
+class Rewriter(ABC):
     """Makes a copy in which each text is what `text` makes of it."""
 
-    def text(self, text: str, field: str) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def text(self, text: str, field: str) -> str: ...
 
     def id(self, id: str) -> str:
         """That of a call, or of a message."""
