@@ -131,7 +131,7 @@ class ShardedWeights(Weights):
         self, source: ModelSource, kernels: Kernels, sharding: Sharding, rank: int
     ) -> None:
         self.kernels, self._whole = kernels, Tensors(source)
-        self._quantize = source.precision.quantize
+        self._quantize, self.matrices = source.precision.quantize, []
         self._sharding, self._rank = sharding, rank
 
     def _renamed(self, name: str) -> str:
