@@ -41,7 +41,7 @@ def open_peer(arguments: argparse.Namespace, scratch: Path) -> LlamaCpp:
     is_hybrid = arguments.model == "hybrid"
     name = (MODEL if is_hybrid else arguments.model).removeprefix("hf:")
     folder, short = find_folder(name, offline=False), Path(name).name.removesuffix("-Instruct")
-    peer = LlamaCpp(arguments.tree, folder, scratch, arguments.out, short)
+    peer = LlamaCpp(arguments.tree, folder, scratch, arguments.out, short, tuple(arguments.fa))
     if not is_hybrid:
         return peer
     folder = write_hybrid(scratch / "hybrid", folder)
@@ -69,6 +69,7 @@ def main() -> None:
     add("--speeds", default=".", help="a regular expression for the rows wanted; '' for none")
     add("--text", type=Path, help="real text, to measure the KL divergence on")
     add("--text-tokens", type=int, default=10_000)
+    add("--fa", nargs="+", default=["on", "off"], help="the peer's settings of -fa to try")
     add("--rounds", type=int, default=3)
     add("--out", type=Path, default=Path("build/bench"), help="keeps the files and latest figures")
     arguments = parser.parse_args()

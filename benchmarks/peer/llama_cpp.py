@@ -50,6 +50,8 @@ class LlamaCpp:
     files: Path
     """Where converted models are kept from run to run."""
     name: str
+    flash_attention: tuple[str, ...]
+    """The settings to try."""
     weights: str = "F16"
     conversion: tuple[str, ...] = ()
 

@@ -90,7 +90,7 @@ def measure(log: Path, peer: LlamaCpp, rounds: int, also_four: bool) -> Iterator
     single = Figure(f"{peer.label}, {log.stem} log", "s", {})
     print(single.title)
     attempt = partial(_attempt, single, log, peer, 1)
-    tries = {f"{PEER}, {flags(setting, 1)}": setting for setting in ("on", "off")}
+    tries = {f"{PEER}, {flags(setting, 1)}": setting for setting in peer.flash_attention}
     for name in (OURS, *([_best[log]] if log in _best else tries)):
         attempt(name)
     best = _best[log] = single.best(PEER)

@@ -95,8 +95,8 @@ def measure(peer: LlamaCpp, rounds: int, wanted: str) -> Iterator[Figure]:
         short = partial(decode, [random_tokens(32) for _ in range(4)])
         yield from figure("decode, four at once, short", "tokens/s", short, batching)
         if re.search(wanted, title := "decode, four at once at 2,048"):
-            for single, four in zip(singles.values(), fours.values(), strict=True):
-                _fill_slots(prefix, single, four)
+            for server in fours.values():
+                _fill_slots(prefix, server)
             # Ours would read one prefix once for all four, so it gets four of its own.
             others = [prefix, *(random_tokens(2048) for _ in range(3))]
             yield from figure(
@@ -107,16 +107,16 @@ def measure(peer: LlamaCpp, rounds: int, wanted: str) -> Iterator[Figure]:
             )
 
 
-def _fill_slots(prefix: list[int], single: Server, four: Server) -> None:
+def _fill_slots(prefix: list[int], server: Server) -> None:
     """Each slot gets a copy of its own, which spares computing four."""
-    single.generate(prefix + random_tokens(1), 1)
-    single.keep_slot("save", 0, "slot")
-    for slot in range(4):
-        four.keep_slot("restore", slot, "slot")
+    server.generate(prefix + random_tokens(1), 1, 0)
+    server.keep_slot("save", 0, "slot")
+    for slot in range(1, 4):
+        server.keep_slot("restore", slot, "slot")
 
 
 def _servers(peer: LlamaCpp, stack: ExitStack, slots: int) -> dict[str, Server]:
-    attempts = [flags(setting, slots, 2304) for setting in ("on", "off")]
+    attempts = [flags(setting, slots, 2304) for setting in peer.flash_attention]
     return {f"{PEER}, {options}": stack.enter_context(peer.serve(options)) for options in attempts}
 
 
