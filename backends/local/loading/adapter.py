@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from continuum.backends.local.loading.folder import Folder, read_json
+from continuum.backends.local.loading.hub import asking_hub
 from continuum.backends.local.loading.precision import Precision
 from continuum.backends.local.loading.source import ModelSource
 from continuum.calls import Message
@@ -52,10 +53,9 @@ def _find_folder(name: str, offline: bool) -> Path:
     import huggingface_hub as hub
 
     repo, _, revision = name.partition("@")
-    try:
-        if isinstance(
-            cached := hub.try_to_load_from_cache(repo, WEIGHTS, revision=revision or None), str
-        ):
+    with asking_hub("adapter", name, "folder"):
+        cached = hub.try_to_load_from_cache(repo, WEIGHTS, revision=revision or None)
+        if isinstance(cached, str):
             return Path(cached).parent
         files = [CONFIG, WEIGHTS, *_TOKENIZER]
         return Path(
@@ -63,12 +63,6 @@ def _find_folder(name: str, offline: bool) -> Path:
                 repo, revision=revision or None, allow_patterns=files, local_files_only=offline
             )
         )
-    except Exception as error:  # the hub's errors have no common base
-        cause = str(error).strip().partition("\n")[0]
-        raise InvalidRequest(
-            f"unknown adapter {name!r}: it is no folder, and the Hugging Face hub did not give it "
-            f"({type(error).__name__}: {cause})"
-        ) from error
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:

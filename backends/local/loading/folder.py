@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
+from continuum.backends.local.loading.hub import asking_hub
 from continuum.backends.local.loading.progress import Reader, with_progress
 from continuum.backends.local.loading.source import ModelSource
 from continuum.errors import InvalidRequest, describe
@@ -135,7 +136,7 @@ def find_folder(
     import huggingface_hub as hub
 
     repo, _, revision = name.partition("@")
-    try:
+    with asking_hub("model", name, "folder"):
         config = hub.try_to_load_from_cache(repo, "config.json", revision=revision or None)
         if isinstance(config, str):
             folder = Path(config).parent
@@ -155,14 +156,6 @@ def find_folder(
             check_supported(folder)
             check_causal(folder, trusts_code)
             hub.snapshot_download(repo, revision=folder.name, allow_patterns=weight_files(folder))
-    except InvalidRequest:
-        raise
-    except Exception as error:  # the hub's errors have no common base
-        cause = str(error).strip().partition("\n")[0]
-        raise InvalidRequest(
-            f"unknown model {name!r}: it is no folder, and the Hugging Face hub did not give it "
-            f"({type(error).__name__}: {cause})"
-        ) from error
     return folder
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from continuum.backends.local.loading.hub import asking_hub
 from continuum.errors import InvalidRequest
 
 _SPLIT = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
@@ -106,7 +107,7 @@ def _on_hub(repo: str, revision: str | None, tag: str, *, offline: bool) -> list
     """The hub's cache, else a download of that one model's files."""
     import huggingface_hub as hub
 
-    try:
+    with asking_hub("model", f"{repo}:{tag}", "file"):
         if cached := _cached(repo, revision, tag):
             return _parts_beside(cached)
         if offline:
@@ -114,14 +115,6 @@ def _on_hub(repo: str, revision: str | None, tag: str, *, offline: bool) -> list
         api = hub.HfApi()
         chosen = _choose(api.list_repo_files(repo, revision=revision), tag, repo)
         paths = [api.hf_hub_download(repo, name, revision=revision) for name in _part_names(chosen)]
-    except InvalidRequest:
-        raise
-    except Exception as error:  # the hub's errors have no common base
-        cause = str(error).strip().partition("\n")[0]
-        raise InvalidRequest(
-            f"unknown model '{repo}:{tag}': it is no file, and the Hugging Face hub did not give "
-            f"it ({type(error).__name__}: {cause})"
-        ) from error
     return _parts_beside(Path(paths[0]))
 
 
