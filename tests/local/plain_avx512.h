@@ -32,6 +32,8 @@ EACH(octets, 64, _mm512_broadcast_i32x4, (__m128i a), a.bytes[j % 16])
 EACH(octets, 64, _mm512_shuffle_epi8, (octets a, __m512i b), a[j / 16 * 16 + ((octets)b)[j] % 16])
 EACH(__m512i, 16, _mm512_dpbusd_epi32, (__m512i c, __m512i a, __m512i b),
      c[j] + PRODUCT(0) + PRODUCT(1) + PRODUCT(2) + PRODUCT(3))
+EACH(__m512i, 16, _mm512_dpwssd_epi32, (__m512i c, __m512i a, __m512i b),
+     c[j] + (int16_t)a[j] * (int16_t)b[j] + (a[j] >> 16) * (b[j] >> 16))
 
 static __m128i _mm_loadu_si128(const __m128i *from) { return *from; }
 static __m256i _mm256_loadu_si256(const __m256i *from) { return *from; }

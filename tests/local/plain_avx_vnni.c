@@ -9,6 +9,8 @@ static __attribute__((noinline)) __m256i plain_dpbusd(__m256i sums, __m256i a, _
 
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 plain_dpbusd
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
 #define ISA_AVX2
 #define DOT_VNNI
 #define PART_LANES 8

@@ -4,8 +4,9 @@
 typedef struct {
     int8_t values[LONG_RUN];
     float steps[LONG_RUN / BLOCK]; /* for each run */
-    float sums[LONG_RUN / BLOCK];  /* of each block's values */
-    uint32_t starts[LONG_RUN / 16]; /* of the vector kernels' sums; see dot.h */
+    /* The rest is for the vector kernels; see dot.h. */
+    uint32_t starts[LONG_RUN / 16];
+    int16_t sums[LONG_RUN / BLOCK], padding[LONG_RUN / BLOCK]; /* to whole lines of the cache */
 } stretch;
 
 /* Returns the step. The largest magnitude is found on the bits, so that a NaN reaches the step. */
@@ -37,6 +38,4 @@ INLINE int sum_values(const int8_t *values, const int count) {
 INLINE void round_stretch(const format f, const float *x, idx count, stretch *to) {
     for (idx n = 0; n < count / f.run; n++)
         to->steps[n] = round_run(x + n * f.run, f.run, to->values + n * f.run);
-    for (idx n = 0; f.has_mins && n < count / BLOCK; n++)
-        to->sums[n] = (float)sum_values(to->values + n * BLOCK, BLOCK);
 }

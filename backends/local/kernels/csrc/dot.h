@@ -7,6 +7,7 @@ enum {
     TILE_PARTS = PART_LANES == 8 ? 2 : 4,
     TILE_COLUMNS = TILE_PARTS * PART_LANES,
     DOT_ROWS = 4,
+    PAIRS = LONG_RUN / BLOCK / 2,
 };
 
 #define EACH_DOT_ROW UNROLL for (int r = 0; r < num_rows; r++)
@@ -14,8 +15,8 @@ enum {
 
 /* A stretch of a tile's weights with all bits picked apart, for when many rows will read it. */
 typedef struct {
-    part_bits codes[LONG_RUN / 4][TILE_PARTS], factors[LONG_RUN / 16][TILE_PARTS];
-    part mins[LONG_RUN / BLOCK][TILE_PARTS], steps[LONG_RUN / BLOCK][TILE_PARTS], min_steps[TILE_PARTS];
+    part_bits codes[LONG_RUN / 4][TILE_PARTS], factors[LONG_RUN / 16][TILE_PARTS], mins[PAIRS][TILE_PARTS];
+    part steps[LONG_RUN / BLOCK][TILE_PARTS], min_steps[TILE_PARTS];
 } unpacked_stretch;
 
 /* The same stretch as it is packed: where its first panel begins, and how far apart panels lie. */
@@ -66,8 +67,17 @@ INLINE part_bits packed_factor(const format f, packed_stretch w, int n, int p) {
     return factor_of(scale_word(f, w, 0, n, p), n % 4);
 }
 
-INLINE part packed_min(const format f, packed_stretch w, int n, int p) {
-    return to_floats(scale_word(f, w, 1, n, p) >> n % 4 * 8 & 0xff);
+/* Mins as pairs of 16-bit numbers: those of the blocks 0 and 2, 1 and 3, 4 and 6, 5 and 7. */
+INLINE part_bits packed_mins(const format f, packed_stretch w, int n, int p) {
+    return scale_word(f, w, 1, 2 * n, p) >> n % 2 * 8 & 0x00ff00ff;
+}
+
+/* Where the chains of `count` inputs start, and the sums of their blocks, paired likewise. */
+INLINE void sum_stretch(const dtype type, idx count, stretch *x) {
+    for (idx n = 0; code_offset(type) && n < count / chain_inputs(type); n++)
+        x->starts[n] = chain_start(type, x->values + n * chain_inputs(type));
+    for (int n = 0; format_of(type).has_mins && n < LONG_RUN / BLOCK; n++)
+        x->sums[n] = (int16_t)sum_values(x->values + (n / 4 * 4 + n % 2 * 2 + n / 2 % 2) * BLOCK, BLOCK);
 }
 
 /* With `which` = 1, the min's step. */
@@ -87,11 +97,10 @@ INLINE void unpack_stretch(const dtype type, packed_stretch w, idx num_runs, unp
         EACH_TILE_PART to->steps[run][p] = packed_step(type, w, run, 0, p);
     }
     if (f.scale_words)
-        UNROLL for (int n = 0; n < f.run / f.scale_inputs; n++) EACH_TILE_PART {
-            to->factors[n][p] = packed_factor(f, w, n, p);
-            if (f.has_mins) to->mins[n][p] = packed_min(f, w, n, p);
-        }
-    if (f.has_mins) EACH_TILE_PART to->min_steps[p] = packed_step(type, w, 0, 1, p);
+        UNROLL for (int n = 0; n < f.run / f.scale_inputs; n++) EACH_TILE_PART to->factors[n][p] = packed_factor(f, w, n, p);
+    if (!f.has_mins) return;
+    UNROLL for (int n = 0; n < PAIRS; n++) EACH_TILE_PART to->mins[n][p] = packed_mins(f, w, n, p);
+    EACH_TILE_PART to->min_steps[p] = packed_step(type, w, 0, 1, p);
 }
 
 /* Adds a stretch's runs to sums[row][GROUP_COLUMNS]. It reads `ready`, or if that is NULL, `w`.
@@ -111,7 +120,7 @@ INLINE void dot_tile(const dtype type, const int num_rows, const bool is_unpacke
                 const idx chain = (run + block) * (QUADS / chain_quads) + quad / chain_quads;
                 part_bits codes[TILE_PARTS];
                 if (!is_unpacked && quad == 0) fetch_more(ahead);
-                EACH_TILE_PART codes[p] = is_unpacked ? ready->codes[at][p] : packed_codes(type, w, run, block, quad, p);
+                EACH_TILE_PART codes[p] = is_unpacked ? in_register(ready->codes[at][p]) : packed_codes(type, w, run, block, quad, p);
                 EACH_DOT_ROW {
                     if (quad % chain_quads == 0)
                         EACH_TILE_PART chains[r][p] = code_offset(type) ? splat_word(x[r].starts + chain) : (part_bits){0};
@@ -132,17 +141,14 @@ INLINE void dot_tile(const dtype type, const int num_rows, const bool is_unpacke
         EACH_TILE_PART {
             const part step = is_unpacked ? ready->steps[run][p] : packed_step(type, w, run, 0, p);
             EACH_DOT_ROW SUM(r, p) = part_fma(to_floats(totals[r][p]), step * x[r].steps[run], SUM(r, p));
+            if (!f.has_mins) continue;
+            part_bits mins[DOT_ROWS] = {0};
+            UNROLL for (int n = 0; n < PAIRS; n++) {
+                const part_bits pair = is_unpacked ? ready->mins[n][p] : packed_mins(f, w, n, p);
+                EACH_DOT_ROW mins[r] = add_pairs(mins[r], pair, splat_word(x[r].sums + 2 * n));
+            }
+            const part min_step = is_unpacked ? ready->min_steps[p] : packed_step(type, w, 0, 1, p);
+            EACH_DOT_ROW SUM(r, p) = part_fma(-to_floats(mins[r]), min_step * x[r].steps[0], SUM(r, p));
         }
-    }
-    if (!f.has_mins) return;
-    part mins[DOT_ROWS][TILE_PARTS]; /* integers below 2^24, and so exact */
-    EACH_DOT_ROW EACH_TILE_PART mins[r][p] = part_splat(0);
-    UNROLL for (int n = 0; n < LONG_RUN / BLOCK; n++) EACH_TILE_PART {
-        const part min = is_unpacked ? ready->mins[n][p] : packed_min(f, w, n, p);
-        EACH_DOT_ROW mins[r][p] = part_fma(min, part_splat(x[r].sums[n]), mins[r][p]);
-    }
-    EACH_TILE_PART {
-        const part step = is_unpacked ? ready->min_steps[p] : packed_step(type, w, 0, 1, p);
-        EACH_DOT_ROW SUM(r, p) = part_fma(-mins[r][p], step * x[r].steps[0], SUM(r, p));
     }
 }

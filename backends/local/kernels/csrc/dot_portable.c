@@ -27,7 +27,7 @@ INLINE float add_run(const format f, const plain_run *w, const stretch *x, idx r
     sum = fmaf((float)total, w->step * x->steps[run], sum);
     if (!f.has_mins) return sum;
     int32_t mins = 0;
-    for (int block = 0; block < f.run / BLOCK; block++) mins += w->mins[block] * (int32_t)x->sums[block];
+    for (int block = 0; block < f.run / BLOCK; block++) mins += w->mins[block] * sum_values(values + block * BLOCK, BLOCK);
     return fmaf(-(float)mins, w->min_step * x->steps[run], sum);
 }
 

@@ -33,8 +33,7 @@ INLINE void round_rows(const dtype type, const dot_plan *plan, idx first_row) {
             stretch *to = input_at(type, plan, r, k);
             const idx count = min_idx(LONG_RUN, x->cols - k);
             round_stretch(format_of(type), row(x, min_idx(r, x->rows - 1)) + k, count, to);
-            for (idx n = 0; code_offset(type) && n < count / chain_inputs(type); n++)
-                to->starts[n] = chain_start(type, to->values + n * chain_inputs(type));
+            sum_stretch(type, count, to);
 #ifdef DOT_MADDUBS
             if (stretch_bytes(type, plan->padded_rows) != sizeof(stretch)) {
                 const stretch narrow = *to;
@@ -82,7 +81,7 @@ INLINE void multiply_few(const dtype type, const dot_plan *plan, packed_stretch 
 }
 
 INLINE void multiply_many(const dtype type, const dot_plan *plan, packed_stretch group, idx first_row,
-                          idx num_rows, float *sums) {
+                          idx num_rows, idx column, float *sums) {
     const idx inputs = plan->args->x.cols, size = panel_bytes(type, LONG_RUN);
     prefetcher ahead = start_fetching(group, size, ceil_div(size, GROUP_TILES * ceil_div(num_rows, DOT_ROWS)));
     unpacked_stretch ready[GROUP_TILES];
@@ -105,6 +104,7 @@ INLINE void multiply_many(const dtype type, const dot_plan *plan, packed_stretch
         for (idx r = 0; r < num_rows; r += DOT_ROWS)
             for (idx t = 0; t < GROUP_TILES; t++) {
                 fetch_more(&ahead);
+                if (t == 0 && k + LONG_RUN >= inputs) fetch_results(plan->args, first_row + r, DOT_ROWS, column);
                 dot_tile(type, DOT_ROWS, true, group, ready + t, x + r, num_runs,
                          sums + r * GROUP_COLUMNS + t * TILE_COLUMNS, NULL);
             }
@@ -127,7 +127,7 @@ static void multiply_task(const void *context, idx index, int worker) {
         if (a->x.rows <= MOST_PACKED_ROWS) {
             WITH_TYPE(a->weight.type, multiply_few, plan, group, sums);
         } else {
-            WITH_TYPE(a->weight.type, multiply_many, plan, group, first_row, num_rows, sums);
+            WITH_TYPE(a->weight.type, multiply_many, plan, group, first_row, num_rows, panel * LANES, sums);
         }
         write_group(a, first_row, num_rows, panel * LANES, count * LANES, sums);
     }

@@ -11,3 +11,12 @@ INLINE void write_group(const linear_args *a, idx first_row, idx num_rows, idx f
             store_some(row(&a->out, r) + c, y, end - c);
         }
 }
+
+/* Fetches what `write_group` will touch for neighbouring panels, so that it need not wait. */
+INLINE void fetch_results(const linear_args *a, idx first_row, const int num_rows, idx first) {
+    for (idx r = first_row; r < min_idx(first_row + num_rows, a->out.rows); r++)
+        for (idx c = first; c < min_idx(first + GROUP_COLUMNS, a->out.cols); c += LANES) {
+            __builtin_prefetch(row(&a->out, r) + c, 1, 2);
+            if (a->residual.data) __builtin_prefetch(row(&a->residual, r) + c, 0, 2);
+        }
+}

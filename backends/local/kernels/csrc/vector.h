@@ -164,9 +164,12 @@ INLINE float sum_lanes(vec v) {
 INLINE float max_lane(vec v) {
     part best = v.p[0];
     EACH_PART best = part_max(best, v.p[i]);
-    float top = best[0];
-    UNROLL for (int j = 1; j < PART_LANES; j++) top = best[j] > top ? best[j] : top;
-    return top;
+    UNROLL for (int half = PART_LANES / 2; half > 0; half /= 2) {
+        part other;
+        UNROLL for (int j = 0; j < PART_LANES; j++) other[j] = best[j ^ half];
+        best = part_max(best, other);
+    }
+    return best[0];
 }
 
 /* e^x in place, for x up to 88, to about 2 ulp: exactly 1 at 0, and exactly 0 below -87. The parts

@@ -20,7 +20,7 @@ typedef struct {
 
 INLINE part_bits even_bytes(part_bits bytes) { return (part_bits)_mm256_srai_epi16(_mm256_slli_epi16((__m256i)bytes, 8), 8); }
 INLINE part_bits odd_bytes(part_bits bytes) { return (part_bits)_mm256_srai_epi16((__m256i)bytes, 8); }
-INLINE part_bits add_pairs(part_bits a, part_bits b) { return (part_bits)_mm256_add_epi16((__m256i)a, (__m256i)b); }
+INLINE part_bits add_shorts(part_bits a, part_bits b) { return (part_bits)_mm256_add_epi16((__m256i)a, (__m256i)b); }
 
 INLINE void widen_stretch(const stretch *x, idx num_runs, wide_stretch *to) {
     for (idx run = 0; run < num_runs; run++) {
@@ -62,7 +62,7 @@ INLINE void wide_tile(const wide_weights *w, const wide_stretch *x, idx num_runs
                 const uint32_t *pairs = x[r].pairs[run * QUADS + quad];
                 const part_bits x_even = splat_word(pairs), x_odd = splat_word(pairs + 1);
                 EACH_TILE_PART chains[r][p] =
-                    in_order(chains[r][p] + add_halves(add_pairs(even[p], x_odd), add_pairs(odd[p], x_even)));
+                    in_register(chains[r][p] + add_halves(add_shorts(even[p], x_odd), add_shorts(odd[p], x_even)));
             }
         }
         EACH_DOT_ROW EACH_TILE_PART

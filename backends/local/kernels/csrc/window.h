@@ -76,30 +76,38 @@ INLINE sight tile_sight(const attention_plan *plan, const window *w, idx q) {
                    visible(plan, w->block, min_idx(q + TILE_ROWS, w->block->count) - 1, w->start)};
 }
 
-/* Turns scores into weights. Those that the query must not see become exactly 0. */
-INLINE void weigh(float *scores, idx num_passed, idx num_seen, idx num_tokens, float *top_and_sum) {
-    const idx end = round_up(num_tokens, MOST_EXP_PARTS * PART_LANES);
+/* Hides the scores that the query must not see, so that they weigh exactly 0; returns the top one. */
+INLINE float hide(float *scores, idx num_passed, idx num_seen, idx end) {
     for (idx t = 0; t < num_passed; t++) scores[t] = -INFINITY;
     for (idx t = num_seen; t < end; t++) scores[t] = -INFINITY;
-    vec best = splat(-FLT_MAX), sum = splat(0);
+    vec best = splat(-FLT_MAX);
     for (idx t = 0; t < end; t += LANES) best = maximum(best, load(scores + t));
-    const float top = max_lane(best);
+    return max_lane(best);
+}
+
+/* Turns scores into weights, and returns their sum. */
+INLINE float weigh(float *scores, idx end, float top) {
+    vec sum = splat(0);
     for (part *some = (part *)scores; some < (part *)(scores + end); some += MOST_EXP_PARTS) {
         part x[MOST_EXP_PARTS];
         UNROLL for (int j = 0; j < MOST_EXP_PARTS; j++) x[j] = some[j] - top;
         exp_of_parts(MOST_EXP_PARTS, x);
         UNROLL for (int j = 0; j < MOST_EXP_PARTS; j++) sum.p[j % PARTS] += some[j] = x[j];
     }
-    top_and_sum[0] = top;
-    top_and_sum[1] = sum_lanes(sum);
+    return sum_lanes(sum);
 }
 
+/* All tops are found first, since each is a long chain that its weights would wait for. */
 static void weigh_tile(const attention_plan *plan, const window *w, idx q, sight seen, float *scores,
                        float *partials) {
-    for (idx r = q; r < min_idx(q + TILE_ROWS, w->block->count); r++, scores += SCORE_STRIDE)
-        weigh(scores + seen.first, passed(plan, w->block, r, w->start) - seen.first,
-              visible(plan, w->block, r, w->start) - seen.first, seen.end - seen.first,
-              partials + r * plan->partial_floats + plan->padded);
+    const idx count = min_idx(TILE_ROWS, w->block->count - q);
+    const idx end = round_up(seen.end - seen.first, MOST_EXP_PARTS * PART_LANES);
+    float *tops = partials + q * plan->partial_floats + plan->padded;
+    scores += seen.first;
+    for (idx r = 0; r < count; r++)
+        tops[r * plan->partial_floats] = hide(scores + r * SCORE_STRIDE, passed(plan, w->block, q + r, w->start) - seen.first,
+                                              visible(plan, w->block, q + r, w->start) - seen.first, end);
+    for (idx r = 0; r < count; r++, tops += plan->partial_floats) tops[1] = weigh(scores + r * SCORE_STRIDE, end, tops[0]);
 }
 
 INLINE const float *block_queries(const attention_plan *plan, const query_block *b) {
