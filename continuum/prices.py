@@ -200,14 +200,22 @@ def _listed(model: str) -> ModelInfo | None:
             return snapshot.find_provider_model(name, None, provider, None)[1]
         except LookupError:
             continue
-    return None
+    # A name of one seller's own, such as Groq's llama-3.3-70b-versatile. A repository's is not.
+    name = _without_prefix(model)[1]
+    sold = [each for seller in snapshot.providers for each in seller.models if each.id == name]
+    return sold[0] if len(sold) == 1 and not {"/", ":"} & set(name) else None
+
+
+def _without_prefix(model: str) -> tuple[str | None, str]:
+    """The backend's name, if it has one, and the rest."""
+    prefix, colon, rest = model.partition(":")
+    has_prefix = colon and prefix not in ("ft", "arn") and re.fullmatch(r"[\w-]+", prefix)
+    return (prefix, rest) if has_prefix else (None, model)
 
 
 def _candidates(model: str) -> Iterator[tuple[str | None, str]]:
     """Names to try, each with its seller, or None for the model's maker."""
-    prefix, colon, rest = model.partition(":")
-    has_prefix = colon and prefix not in ("ft", "arn") and re.fullmatch(r"[\w-]+", prefix)
-    name = rest if has_prefix else model
+    prefix, name = _without_prefix(model)
     vendor, _, last = name.rpartition("/")
     if bedrock := _BEDROCK.fullmatch(last):
         yield "aws", last
@@ -223,5 +231,5 @@ def _candidates(model: str) -> Iterator[tuple[str | None, str]]:
     for spelling in (last.replace("@", "-"), _DATE.sub("", last), last.partition("@")[0]):
         yield None, spelling
         yield "openai", spelling  # whose embeddings and fine-tunes do not name their maker
-    if has_prefix:
+    if prefix:
         yield prefix, name

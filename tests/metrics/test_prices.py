@@ -38,6 +38,8 @@ def test_a_call_costs_what_its_provider_asks():
         ("bedrock:arn:aws:bedrock:us-east-1:1:inference-profile/us.amazon.nova-pro-v1:0", 0.8),
         ("gemini:models/gemini-2.5-pro", 1.25),
         ("groq:llama-3.3-70b-versatile", 0.59),
+        ("openai:llama-3.3-70b-versatile", 0.59),
+        ("openai:sonar-pro", 3),
         ("openai:my-deployment", None),
         ("openai:deepseek-r1:8b", None),
         ("openai:meta-llama/Llama-3.1-8B-Instruct", None),
