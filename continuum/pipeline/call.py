@@ -185,8 +185,10 @@ def make_foreign_call(
     elif (accept := call.accept) and (is_finished := foreign.is_finished):
         # A reply that may be a failure is for the caller's own client to judge.
         call.accept = lambda reply: (reply.raw and not is_finished(reply.raw)) or accept(reply)
-    if ignored and (keyed := ignored.without(theirs)) != theirs:
-        call.keyed_body = canonical_request(foreign.kind, foreign.content, keyed)
+    if ignored:
+        if (keyed := ignored.without(theirs)) != theirs:
+            call.keyed_body = canonical_request(foreign.kind, foreign.content, keyed)
+        call.keyed_body = ignored.without_call_ids(call.keyed_body)
         if isinstance(foreign.backend, str):  # its caller sends it, so no label need be kept
             call.body = call.keyed_body
     if foreign.kind == "embedding":

@@ -1,15 +1,25 @@
-"""Fields and headers that a session leaves out of its keys."""
+"""Fields, headers and ids that a session leaves out of its keys."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from fnmatch import translate
 from typing import Any
 
+import orjson
+
 from continuum.errors import InvalidRequest
+from continuum.keys import exact
+from continuum.masks.texts import Rewriter
 
 _HEADER = "header:"
+_RANDOM_ID = r"(?:[a-z]+[_-]){0,3}[0-9a-f]{8,32}(?:-[0-9a-f]{4,12}){0,4}"
+"""A UUID, or some of its digits. The ids of OpenAI's, Anthropic's and Bedrock's calls differ."""
+_IS_RANDOM_ID = re.compile(_RANDOM_ID).fullmatch
+_HAS_RANDOM_ID = re.compile(f'(?:call_id|use_id|UseId)":"{_RANDOM_ID}"'.encode()).search
 
 
 def names_of(ignore: object) -> tuple[str, ...]:
@@ -37,6 +47,34 @@ class Ignored:
                 if part in http:
                     http[part] = {n: v for n, v in http[part].items() if not is_ignored(n)}
         return kept
+
+    def without_call_ids(self, body: bytes) -> bytes:
+        """A canonical request, with numbers for the ids that a framework gave its tool calls."""
+        if not (self._is_field("tool_call_id") and _HAS_RANDOM_ID(body)):
+            return body
+        request, ids = orjson.loads(body), _CallIds()
+        with suppress(RecursionError, KeyError):
+            ids.rewritten(request["messages"])  # to count them
+            ids.number_pairs()
+            return exact(orjson.dumps(request | {"messages": ids.rewritten(request["messages"])}))
+        return body
+
+
+class _CallIds(Rewriter):
+    def __init__(self) -> None:
+        self._counts, self._numbers = Counter[str](), dict[str, str]()
+
+    def number_pairs(self) -> None:
+        """An id that is in a request only once may name a call that the provider keeps."""
+        pairs = (id for id, count in self._counts.items() if count > 1 and _IS_RANDOM_ID(id))
+        self._numbers = {id: f"<call {number}>" for number, id in enumerate(pairs, start=1)}
+
+    def text(self, text: str, field: str) -> str:
+        return text
+
+    def id(self, id: str) -> str:
+        self._counts[id] += 1
+        return self._numbers.get(id, id)
 
 
 def _any_of(patterns: Iterable[str]) -> Any:

@@ -65,3 +65,18 @@ def test_memoised_functions_are_recorded_and_replay_with_other_credentials(suite
     assert re.search(
         r"search\(query='tickets'\) is not recorded.*\n.*has changed", result.stdout.str()
     )
+
+
+def test_a_frameworks_random_ids_of_tool_calls_need_no_mask(suite, provider):
+    suite.write("""
+        import uuid
+        from helpers import ask
+
+        def test_round():
+            call = {"id": uuid.uuid4().hex[:9], "function": {"name": "f", "arguments": "{}"}}
+            result = {"role": "tool", "tool_call_id": call["id"], "content": "sun"}
+            assert ask(messages=[{"role": "assistant", "tool_calls": [call]}, result]) == "reply 1"
+    """)
+    for mode in ("record", "replay"):
+        suite.run(mode).assert_outcomes(passed=1)
+    assert len(provider.seen) == 1

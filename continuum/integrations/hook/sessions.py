@@ -22,6 +22,7 @@ from continuum.session import Session
 LABELS = (
     *("user", "metadata", "safety_identifier", "prompt_cache_key", "requestMetadata", "labels"),
     *("header:*session*", "header:*span*", "header:newrelic", "header:helicone-property-*"),
+    "tool_call_id",
 )
 """What only labels a call. Trace and request-id headers are in no session's keys."""
 

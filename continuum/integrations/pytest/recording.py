@@ -137,7 +137,8 @@ def _as_recorded(foreign: Foreign) -> RecordedRequest:
     options = {
         name: value for name, value in _LABELS.without(foreign.options).items() if value is not None
     }
-    body = orjson.loads(canonical_request(foreign.kind, foreign.content, options))
+    canonical = canonical_request(foreign.kind, foreign.content, options)
+    body = orjson.loads(_LABELS.without_call_ids(canonical))
     content, options = without_variables([body[foreign.kind], without_fields(body["options"])])
     return RecordedRequest(foreign.model, foreign.kind, content, options, str(foreign.backend))
 

@@ -26,3 +26,8 @@ for model in (
     agent = Agent(model, instructions="Be concise.", tools=[get_weather])
     print(agent.run_sync("How warm is Oslo?").output)
     loop.run_until_complete(stream(agent))
+
+# Gemini's tool calls have no ids, so Pydantic AI makes some up for the next provider.
+history = Agent("google:gemini-2.5-flash", tools=[get_weather]).run_sync("And now?").all_messages()
+for model in ("openai:gpt-5", "anthropic:claude-haiku-4-5", "bedrock:amazon.nova-pro-v1:0"):
+    print(Agent(model, tools=[get_weather]).run_sync("Thanks.", message_history=history).output)
