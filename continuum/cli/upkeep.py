@@ -39,7 +39,8 @@ def check(
     else:
         for problem in findings.problems:
             say(problem, "red")
-        found = f"{len(findings.problems)} problems" if findings.problems else "no damage"
+        count = len(findings.problems)
+        found = f"{count} problem{'s' * (count != 1)}" if count else "no damage"
         if findings.fixed:
             found += ", now dropped"
         elif findings.problems:

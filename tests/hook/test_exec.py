@@ -10,7 +10,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from tests.support.commands import continuum
+from tests.support.commands import as_json, continuum
 from tests.support.providers import Provider, Turn
 from tests.support.scripted_bedrock import Bedrock
 from tests.support.sessions import ROOT
@@ -84,6 +84,7 @@ def test_workers_draw_different_samples_and_a_rerun_replays_them_all(provider):
     cold, warm = (run(*program(votes)) for _ in range(2))
     assert cold.stdout == warm.stdout == f"{[f'reply {n}' for n in range(1, 8)]}\n"
     assert len(provider.seen) == 7 and "7 calls, 7 hits" in warm.stderr
+    assert as_json("stats")["calls"] == 14  # though the pools kill their workers
 
 
 def test_a_replay_raises_and_no_option_of_the_programs_makes_it_spend(provider):

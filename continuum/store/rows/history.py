@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from multiprocessing import current_process
 from typing import Any, NamedTuple
 
 import orjson
@@ -65,6 +66,7 @@ class History(ForkSafe):
                 ):
                     logged = logged._replace(request=b"")
             self._queue(self._steps, logged)
+        self._flush_in_worker()
 
     def add_run(self, run: dict[str, Any], origin: Origin | None = None) -> None:
         record = orjson.dumps(run)
@@ -72,6 +74,12 @@ class History(ForkSafe):
         row |= {"size_bytes": len(record) + 100, "record": record}
         with self.lock:
             self._queue(self._runs, _Row(row, {}, origin))
+        self._flush_in_worker()
+
+    def _flush_in_worker(self) -> None:
+        """A `multiprocessing` pool kills its workers as soon as it has their results."""
+        if current_process().daemon:
+            self.flush()
 
     def _queue(self, pending: list[Any], item: object) -> None:
         if len(pending) < MAX_PENDING and not self._store.readonly:
