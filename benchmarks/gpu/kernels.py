@@ -168,7 +168,7 @@ class KernelBench:
 
     def _attend(self, name: str, shape: AttentionShape, count: int, new: int, length: int) -> None:
         """`count` sequences of `length` tokens, of which the last `new` are queries."""
-        clock, kernels, (heads, kv_heads, size) = self._clock, self._kernels, shape
+        clock, kernels, (heads, kv_heads, size, *_) = self._clock, self._kernels, shape
         pages = pages_for(length)
         q = clock.random(count, heads, new, size)
         both = clock.random(2, count, kv_heads, pages * PAGE_TOKENS, size)

@@ -354,5 +354,5 @@ def test_explain_says_why_the_providers_cache_missed(session, provider, name):
         whole["prompt_cache_diagnostics"] = why
     provider.script = [plain(whole)]
     with session.step() as block:
-        api.ask(session.wrap(api.client()), **asking)
+        api.ask(session.wrap(api.client()), body=asking)
     assert "says 'tools_changed', which cost about 4100 cached" in block.records[0].explain()

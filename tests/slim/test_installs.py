@@ -13,6 +13,8 @@ from tests.support.slim import MAX_BYTES, check_the_slim_path, run
 pytestmark = [pytest.mark.soak, pytest.mark.real]
 
 OF_HOSTED_MODELS = ["providers", "plugin"]
+OF_NEWER_SDKS = "compaction or schema_that_its_sdk or (clouds_get and (bedrock or converse))"
+"""These use what Anthropic's oldest lacks: compaction, `messages.parse`, and Bedrock's API keys."""
 
 
 def new_environment(folder, *requirements):
@@ -53,8 +55,10 @@ def test_it_works_at_its_lowest_bounds_and_with_the_oldest_sdks(wheel, provider,
     lowest = [f"{r.name}=={re.search('>=([0-9.]+)', str(r.specifier))[1]}" for r in declared]
     (pins := tmp_path / "lowest.txt").write_text("\n".join(lowest))
     wanted = [f"{wheel}[openai,anthropic]", "pytest==8.2.0", "pytest-xdist", "hypothesis"]
+    wanted += ["boto3", "opentelemetry-sdk"]  # for the tests of signed requests and of spans
     environment = new_environment(tmp_path / "environment", "--constraint", pins, *wanted)
     check_the_slim_path(environment, provider, tmp_path)
     tests = [f"tests/{name}" for name in OF_HOSTED_MODELS]
     options = ["--ignore=tests/providers/test_llama_cpp.py", "-m", "not real and not soak"]
+    options += ["-k", f"not ({OF_NEWER_SDKS})"]
     run(environment / "bin" / "python", "-m", "pytest", *tests, *options, cwd=ROOT)

@@ -41,6 +41,10 @@ WRITE = """
         archives.write(store, "", folder / "export.tar")
     samples.write(db)
 """
+WRITE_MORE = """
+    with Session.open(db, backends=talker().backends, namespace="more") as session:
+        converse(session, 20)
+"""
 UNTOUCHED = ("journal", "states", "segments", "questions", "memories", "edges", "runs", "facts")
 
 
@@ -107,7 +111,7 @@ def migrate_and_die(db, last_step):
     ],
 )
 def test_a_migration_killed_at_any_statement_loses_nothing(released, db, tmp_path, stride):  # noqa: F811
-    released(WRITE, db, tmp_path)
+    released(WRITE + WRITE_MORE, db, tmp_path)
     before = everything(db)
     for last_step in itertools.count(0, stride):
         [code] = exit_codes([start(migrate_and_die, db, last_step)])
