@@ -40,7 +40,7 @@ class Request:
 
 HINTS = frozenset(
     {"cache_prompt", "keep_alive", "id_slot", "n_cache_reuse", "prediction"}
-    | {"prompt_cache_retention", "prompt_cache_options"}
+    | {"prompt_cache_retention", "prompt_cache_options", "num_ctx", "timings_per_token"}
 )
 """Options that tell other servers how to be quick. A local model has no use for them."""
 

@@ -157,6 +157,15 @@ def test_hints_are_let_through_and_split_no_key(dense):
             assert session.chat(user("Hi"), **hints).step.memo_hit
 
 
+def test_other_servers_samplers_are_let_through_while_they_are_off(dense):
+    off = {"mirostat": 0, "mirostat_tau": 5, "dry_multiplier": 0.0, "dry_base": 1.75, "top_a": 0}
+    given = {"verbosity": "low", "skip_special_tokens": True, "num_ctx": 4096, **off}
+    plain, reply = (cold(user("Hi"), dense, max_tokens=4, **more) for more in ({}, given))
+    assert reply.tokens == plain.tokens
+    with pytest.raises(InvalidRequest, match="implements 'dry_multiplier' only as 0"):
+        cold(user("Hi"), dense, **given | {"dry_multiplier": 0.8})
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -28,8 +28,23 @@ _IMPLEMENTED = {
     *("date", "add_generation_prompt"),
 }
 _LABELS = {"user", "metadata", "store", "prompt_cache_key", "safety_identifier", "service_tier"}
-_NEUTRAL: dict[str, Any] = {"n": 1, "mirostat": 0, "typical_p": 1, "modalities": ["text"]}
-"""A call for several choices has been made into a call for each by now."""
+_WITHOUT_EFFECT = {
+    "verbosity",
+    *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold"),
+    *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+}
+"""One that no open model is trained on, and the settings of samplers that `_NEUTRAL` keeps off."""
+_NEUTRAL: dict[str, Any] = {
+    "n": 1,  # a call for several choices has been made into a call for each by now
+    "modalities": ["text"],
+    "reasoning_format": "auto",
+    "repeat_last_n": -1,
+    "skip_special_tokens": True,
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), 1),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier"), 0),
+    **dict.fromkeys(("top_a", "min_tokens"), 0),
+}
+"""Other servers' options, at the values that ask for what is done anyway."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +62,7 @@ class Options:
 
 def read_options(request: Request, vocab_size: int) -> Options:
     given = request.options
-    for name in sorted(given.keys() - _IMPLEMENTED - _LABELS - HINTS):
+    for name in sorted(given.keys() - _IMPLEMENTED - _LABELS - _WITHOUT_EFFECT - HINTS):
         if name not in _NEUTRAL:
             raise InvalidRequest(f"a local model does not implement the option {name!r}")
         if given[name] != _NEUTRAL[name]:
